@@ -1,0 +1,196 @@
+//! The harness: an agent's main loop.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tokio::task::{AbortHandle, JoinError, JoinSet};
+
+use crate::bus::{Bus, Delivery, Incoming};
+use crate::message::{Ack, Completion, Error, Failure, LeaseId, Registration, Result};
+
+type Handling = Pin<Box<dyn Future<Output = Result<Completion, Failure>> + Send>>;
+type Handler = Arc<dyn Fn(Delivery) -> Handling + Send + Sync>;
+
+/// An agent: a registration, and handlers that run concurrently up to its `max_concurrency`.
+///
+/// A handler's error or panic fails one attempt, never the agent. A handler whose lease is lost is
+/// dropped at its next `.await`.
+#[derive(Clone)]
+pub struct Agent {
+    registration: Registration,
+    by_kind: HashMap<String, Handler>,
+    otherwise: Option<Handler>,
+}
+
+/// When an agent stops of its own accord.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Until {
+    /// When the bus closes.
+    #[default]
+    Closed,
+    /// When no message that it could take is unfinished.
+    Drained,
+}
+
+impl Agent {
+    /// An agent with this name and, as yet, no capability or handler.
+    pub fn new(agent_id: impl Into<String>) -> Self {
+        Registration::new(agent_id).into()
+    }
+
+    /// Adds a capability.
+    pub fn capability(self, name: impl Into<String>) -> Self {
+        Self { registration: self.registration.capability(name), ..self }
+    }
+
+    /// Sets how many handlers run at once.
+    pub fn concurrency(self, max_concurrency: u32) -> Self {
+        Self { registration: self.registration.concurrency(max_concurrency), ..self }
+    }
+
+    /// Keeps the handlers, under another registration.
+    pub fn registered_as(self, registration: Registration) -> Self {
+        Self { registration, ..self }
+    }
+
+    /// Handles every type of message that has no handler of its own.
+    pub fn handle<H, F, C>(self, handler: H) -> Self
+    where
+        H: Fn(Delivery) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<C, Failure>> + Send + 'static,
+        C: Into<Completion>,
+    {
+        Self { otherwise: Some(boxed(handler)), ..self }
+    }
+
+    /// Handles messages of one type.
+    pub fn on<H, F, C>(mut self, kind: impl Into<String>, handler: H) -> Self
+    where
+        H: Fn(Delivery) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<C, Failure>> + Send + 'static,
+        C: Into<Completion>,
+    {
+        self.by_kind.insert(kind.into(), boxed(handler));
+        self
+    }
+
+    /// Works until the bus closes. Dropping the future is a clean shutdown, which costs no attempt.
+    pub async fn run(self, bus: Bus) -> Result<()> {
+        self.run_until(bus, Until::Closed).await
+    }
+
+    /// Works until the bus closes or `until` says so.
+    pub async fn run_until(self, bus: Bus, until: Until) -> Result<()> {
+        let mut inbox = bus.connect(self.registration.clone()).await?;
+        let mut drained = pin!(inbox.drained());
+        let mut running = Running::default();
+        loop {
+            tokio::select! {
+                incoming = inbox.next() => match incoming {
+                    Some(Incoming::Delivery(delivery)) => running.start(self.handler_for(&delivery), delivery),
+                    Some(Incoming::Cancel { lease, .. }) => running.abort(lease),
+                    None => return why_disconnected(&bus).await,
+                },
+                Some(ended) = running.tasks.join_next() => running.reap(ended).await,
+                _ = &mut drained, if until == Until::Drained => {
+                    drop(inbox);
+                    return why_disconnected(&bus).await;
+                }
+            }
+        }
+    }
+
+    fn handler_for(&self, delivery: &Delivery) -> Option<Handler> {
+        self.by_kind.get(&*delivery.message().kind).or(self.otherwise.as_ref()).cloned()
+    }
+}
+
+impl From<Registration> for Agent {
+    fn from(registration: Registration) -> Self {
+        Self { registration, by_kind: HashMap::default(), otherwise: None }
+    }
+}
+
+/// A bus that was closed is an agent's normal end; one that stopped is not.
+pub(crate) async fn why_disconnected(bus: &Bus) -> Result<()> {
+    match bus.status().await {
+        Err(Error::Closed) | Ok(_) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Fails an attempt whose completion was refused, which would otherwise only time out.
+pub(crate) async fn fail_if_refused(delivery: &Delivery, error: &Error) {
+    if error.is_bad_input() {
+        let _ = delivery
+            .fail(Failure::new(format!("the bus refused the agent's answer: {error}")))
+            .await;
+    }
+}
+
+fn boxed<H, F, C>(handler: H) -> Handler
+where
+    H: Fn(Delivery) -> F + Send + Sync + 'static,
+    F: Future<Output = Result<C, Failure>> + Send + 'static,
+    C: Into<Completion>,
+{
+    Arc::new(move |delivery| {
+        let handling = handler(delivery);
+        Box::pin(async move { handling.await.map(Into::into) })
+    })
+}
+
+#[derive(Default)]
+struct Running {
+    tasks: JoinSet<LeaseId>,
+    by_lease: HashMap<LeaseId, (AbortHandle, Delivery)>,
+}
+
+impl Running {
+    fn start(&mut self, handler: Option<Handler>, delivery: Delivery) {
+        let task = self.tasks.spawn(attempt(handler, delivery.clone()));
+        self.by_lease.insert(delivery.lease(), (task, delivery));
+    }
+
+    fn abort(&mut self, lease: LeaseId) {
+        self.by_lease.remove(&lease).inspect(|(task, _)| task.abort());
+    }
+
+    async fn reap(&mut self, ended: Result<LeaseId, JoinError>) {
+        let error = match ended {
+            Ok(lease) => return drop(self.by_lease.remove(&lease)),
+            Err(error) if error.is_cancelled() => return,
+            Err(error) => error,
+        };
+        let panicked = self.by_lease.extract_if(|_, (task, _)| task.id() == error.id()).next();
+        let Some((_, (_, delivery))) = panicked else { return };
+        let panic = error.into_panic();
+        let text =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        let _ = delivery
+            .fail(Failure::new(format!("the handler panicked: {}", text.unwrap_or("no message"))))
+            .await;
+    }
+}
+
+async fn attempt(handler: Option<Handler>, delivery: Delivery) -> LeaseId {
+    let outcome = match handler {
+        Some(handler) => {
+            delivery.ack(Ack::Accepted);
+            handler(delivery.clone()).await
+        }
+        None => Err(Failure::new(format!(
+            "the agent has no handler for type {:?}",
+            delivery.message().kind
+        ))),
+    };
+    let answered = match outcome {
+        Ok(completion) => delivery.complete(completion).await,
+        Err(failure) => delivery.fail(failure).await,
+    };
+    if let Err(error) = answered {
+        fail_if_refused(&delivery, &error).await;
+    }
+    delivery.lease()
+}

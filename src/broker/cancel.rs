@@ -1,0 +1,151 @@
+//! Cancelling a message's descendants or a trace. The intent is recorded first, and the work then
+//! proceeds in batches, so that a wide one neither holds up the bus nor is cut short by a crash.
+
+use foldhash::HashMap;
+
+use super::{Answer, Broker, Effect, Ticket, Turn};
+use crate::message::{AttemptOutcome, Caller, Fault, Reply, Result, Seq};
+use crate::stored::{Cancellation, Ending, Event, Fact, FactKey, Phase, Term};
+
+const MESSAGES_PER_STEP: usize = 128;
+
+pub(super) struct Sweep {
+    what: Cancellation,
+    since: Seq,
+    /// All up to here have been looked at. Whatever is sent meanwhile comes later, and so is met too.
+    cursor: Seq,
+    cancelled: u64,
+    /// For each ancestor met so far, whether it is in the tree.
+    in_tree: HashMap<Seq, bool>,
+    tickets: Vec<Ticket>,
+}
+
+impl Broker {
+    pub(super) fn cancel(
+        &mut self,
+        turn: &mut Turn,
+        caller: &Caller,
+        ticket: Ticket,
+        id: &str,
+    ) -> Result<Answer> {
+        let entry = self.named(turn, caller, id)?;
+        self.start_cancelling(
+            turn,
+            ticket,
+            Cancellation::Tree { root: entry.root(), top: entry.seq },
+        )
+    }
+
+    pub(super) fn cancel_trace(
+        &mut self,
+        turn: &mut Turn,
+        caller: &Caller,
+        ticket: Ticket,
+        trace_id: &str,
+    ) -> Result<Answer> {
+        self.start_cancelling(turn, ticket, Cancellation::Trace(caller.key(trace_id)))
+    }
+
+    fn start_cancelling(
+        &mut self,
+        turn: &mut Turn,
+        ticket: Ticket,
+        what: Cancellation,
+    ) -> Result<Answer> {
+        let since = self.ledger.totals().last_seq.next();
+        self.emit(turn, Event::Noted(Fact::Cancelling { what, since }));
+        self.begin_sweep(what, since, Some(ticket));
+        Ok(Answer::Later)
+    }
+
+    pub(super) fn begin_sweep(&mut self, what: Cancellation, since: Seq, ticket: Option<Ticket>) {
+        if let Some(under_way) = self.sweeps.iter_mut().find(|sweep| sweep.what == what) {
+            return under_way.tickets.extend(ticket);
+        }
+        let tickets = ticket.into_iter().collect();
+        self.sweeps.push_back(Sweep {
+            what,
+            since,
+            cursor: Seq::MIN,
+            cancelled: 0,
+            in_tree: HashMap::default(),
+            tickets,
+        });
+    }
+
+    pub(super) fn sweep(&mut self, turn: &mut Turn) -> Result<bool> {
+        let Some(mut sweep) = self.sweeps.pop_front() else { return Ok(false) };
+        for _ in 0..MESSAGES_PER_STEP {
+            let Some(seq) = self.next_candidate(&sweep) else {
+                self.emit(turn, Event::Retracted(FactKey::Cancelling(sweep.what)));
+                let answer = |ticket| Effect::Reply(ticket, Ok(Reply::Number(sweep.cancelled)));
+                turn.effects.extend(sweep.tickets.into_iter().map(answer));
+                return Ok(true);
+            };
+            sweep.cursor = seq;
+            if self.is_swept(turn, &mut sweep, seq)? {
+                self.cancel_one(turn, seq)?;
+                sweep.cancelled += 1;
+            }
+        }
+        self.sweeps.push_front(sweep);
+        Ok(true)
+    }
+
+    fn next_candidate(&self, sweep: &Sweep) -> Option<Seq> {
+        let (head, member) = match sweep.what {
+            Cancellation::Tree { root, top } => {
+                (self.ledger.get(top), self.lookups.family(root, sweep.cursor.max(top)).next())
+            }
+            Cancellation::Trace(trace) => {
+                let half = trace.halves().0;
+                let mut members =
+                    self.lookups.traces.range((half, sweep.cursor.next())..=(half, Seq::MAX));
+                (self.ledger.by_id(trace), members.next().map(|(_, seq)| *seq))
+            }
+        };
+        head.map(|entry| entry.seq)
+            .filter(|seq| *seq > sweep.cursor)
+            .into_iter()
+            .chain(member)
+            .min()
+    }
+
+    fn is_swept(&self, turn: &mut Turn, sweep: &mut Sweep, seq: Seq) -> Result<bool> {
+        let entry = &self.ledger[seq];
+        // The replies that say "cancelled" must themselves get through.
+        if entry.ending().is_some() || (entry.has(Term::IsReply) && seq >= sweep.since) {
+            return Ok(false);
+        }
+        let top = match sweep.what {
+            Cancellation::Trace(trace) => return Ok(entry.trace() == trace),
+            Cancellation::Tree { root, top } if root == top || seq == top => return Ok(true),
+            Cancellation::Tree { top, .. } => top,
+        };
+        let (mut climbed, mut next) = (Vec::new(), entry.parent());
+        let is_in_tree = loop {
+            let Some(ancestor) = next.filter(|ancestor| *ancestor > top) else {
+                break next == Some(top);
+            };
+            if let Some(known) = sweep.in_tree.get(&ancestor) {
+                break *known;
+            }
+            climbed.push(ancestor);
+            next = self.entry(turn, ancestor)?.and_then(|entry| entry.parent());
+        };
+        sweep.in_tree.extend(climbed.into_iter().map(|ancestor| (ancestor, is_in_tree)));
+        Ok(is_in_tree)
+    }
+
+    fn cancel_one(&mut self, turn: &mut Turn, seq: Seq) -> Result<()> {
+        if self.ledger[seq].phase == Phase::Leased {
+            self.end_attempt(turn, seq, AttemptOutcome::Cancelled, None);
+        }
+        self.conclude(
+            turn,
+            seq,
+            Ending::Cancelled,
+            Err(Fault::new("cancelled", "the message was cancelled")),
+        )
+    }
+}

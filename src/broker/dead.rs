@@ -1,0 +1,78 @@
+//! Dead letters: looking into them, running them again, and letting them go.
+
+use super::{Answer, Broker, Turn};
+use crate::message::{Caller, DeadLetter, Error, Fault, Reply, Result, Seq};
+use crate::stored::{Ending, Entry, Event};
+
+impl Broker {
+    fn dead_named(&self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<Entry> {
+        let entry = self.named(turn, caller, id)?;
+        match entry.ending() {
+            Some(Ending::Dead) => Ok(entry),
+            _ => Err(Error::Conflict(format!("message {id:?} is {}, not dead", entry.state()))),
+        }
+    }
+
+    pub(super) fn dead_letter(&self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<Answer> {
+        let entry = self.dead_named(turn, caller, id)?;
+        // The letter matters more than a context that was erased.
+        let context = match self.pinned_chain(turn, &entry) {
+            Err(Error::NotFound(_)) => None,
+            chain => chain?,
+        };
+        let mut chain = vec![entry];
+        while chain.len() as u64 <= self.settings.call_chain_length {
+            let Some(parent) = chain.last().and_then(Entry::parent) else { break };
+            let Some(parent) = self.entry(turn, parent)? else { break };
+            chain.push(parent);
+        }
+        Ok(Answer::Read(Box::new(move |contents| {
+            let report = chain[0].report(contents)?;
+            let reference = report.message.context_ref.clone();
+            Ok(Reply::DeadLetter(Box::new(DeadLetter {
+                context: context
+                    .zip(reference)
+                    .map(|(chain, of)| chain.read(of.conversation_id, contents))
+                    .transpose()?,
+                call_chain: chain
+                    .iter()
+                    .rev()
+                    .map(|entry| entry.call(contents))
+                    .collect::<Result<_>>()?,
+                agent_state: report
+                    .attempts
+                    .iter()
+                    .rev()
+                    .find_map(|attempt| attempt.agent_state.clone()),
+                error: report.error.expect("a dead message has a fault"),
+                attempts: report.attempts,
+                message: report.message,
+            })))
+        })))
+    }
+
+    pub(super) fn redrive(&mut self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<()> {
+        let seq = self.dead_named(turn, caller, id)?.seq;
+        self.revive(turn, seq);
+        Ok(())
+    }
+
+    /// It goes to the back of its order key, since later messages may already be running.
+    pub(super) fn revive(&mut self, turn: &mut Turn, seq: Seq) {
+        self.lookups.dead.remove(&seq);
+        self.emit(turn, Event::Redriven { seq, turn: self.ledger.totals().last_seq.next() });
+        self.enlist(seq);
+        self.schedule(turn, seq);
+    }
+
+    /// It ends as cancelled, so that its id stays taken for as long as history is kept.
+    pub(super) fn discard(&mut self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<()> {
+        let seq = self.dead_named(turn, caller, id)?.seq;
+        self.conclude(
+            turn,
+            seq,
+            Ending::Cancelled,
+            Err(Fault::new("discarded", "the dead letter was discarded")),
+        )
+    }
+}

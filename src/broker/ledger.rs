@@ -1,0 +1,262 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::Archive;
+use crate::message::{Ack, AttemptOutcome, Counts, Key, Name, Seq, Time};
+use crate::stored::{
+    Attempt, Ending, Entry, Event, Fact, FactKey, Phase, Route, Row, RowKey, Term, Totals,
+};
+
+/// An outage can cause thousands of deliveries. Past this many, free ones are forgotten first.
+const ATTEMPTS_KEPT: usize = 100;
+
+/// The durable state that is held in memory: unfinished messages, dead letters and facts.
+///
+/// Only [`Ledger::apply`] changes it, whether the bus is serving or recovering.
+#[derive(Default)]
+pub(crate) struct Ledger {
+    live: BTreeMap<Seq, Box<Entry>>,
+    ids: HashMap<Key, Seq>,
+    facts: BTreeMap<FactKey, Fact>,
+    totals: Totals,
+    /// Of the live messages only.
+    counts: Counts,
+    routes: HashSet<Arc<Route>>,
+    /// The last checkpoint saw no later message, so those need no tracking.
+    checkpointed: Seq,
+    /// The earlier ones that have changed since.
+    changed: BTreeSet<Seq>,
+}
+
+impl Ledger {
+    pub fn from_checkpoint(totals: Totals, facts: Vec<Fact>) -> Self {
+        let facts = facts.into_iter().map(|fact| (fact.key(), fact)).collect();
+        Self { totals, facts, checkpointed: totals.last_seq, ..Self::default() }
+    }
+
+    pub fn insert(&mut self, mut entry: Box<Entry>) {
+        entry.route = self.share(entry.route);
+        *counter(&mut self.counts, entry.phase) += 1;
+        self.ids.insert(entry.id, entry.seq);
+        self.live.insert(entry.seq, entry);
+    }
+
+    /// What the next checkpoint must write; `None` for a message that is no longer live.
+    pub fn take_changes(&mut self) -> impl Iterator<Item = (Seq, Option<&Entry>)> {
+        let first_new = std::mem::replace(&mut self.checkpointed, self.totals.last_seq).next();
+        let changed = std::mem::take(&mut self.changed).into_iter().map(|seq| (seq, self.get(seq)));
+        changed.chain(self.live.range(first_new..).map(|(seq, entry)| (*seq, Some(&**entry))))
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.totals
+    }
+
+    pub fn counts(&self) -> Counts {
+        Counts { done: self.totals.done, cancelled: self.totals.cancelled, ..self.counts }
+    }
+
+    pub fn get(&self, seq: Seq) -> Option<&Entry> {
+        self.live.get(&seq).map(|entry| &**entry)
+    }
+
+    pub fn by_id(&self, id: Key) -> Option<&Entry> {
+        self.get(*self.ids.get(&id)?)
+    }
+
+    pub fn after(&self, seq: Seq) -> impl Iterator<Item = &Entry> {
+        self.live.range(seq.next()..).map(|(_, entry)| &**entry)
+    }
+
+    pub fn facts(&self) -> impl Iterator<Item = &Fact> {
+        self.facts.values()
+    }
+
+    /// An event about a message that is not here does nothing: the message's start has left the
+    /// log, and a later record of its whole state follows if it is still wanted.
+    pub fn apply(&mut self, event: Event, time: Time, archive: &mut dyn Archive) {
+        match event {
+            Event::Stored(entry) => {
+                self.totals.last_seq = self.totals.last_seq.max(entry.seq);
+                self.remove(entry.seq);
+                self.touch(entry.seq);
+                if entry.is_finished() { archive.put_finished(&entry) } else { self.insert(entry) }
+            }
+            Event::Delivered { seq, agent, pin } => self.update(seq, |entry| {
+                begin_attempt(entry, agent, time);
+                pin.into_iter().for_each(|pin| entry.set(Term::Pinned(pin)));
+            }),
+            Event::Acked { seq, stage } => {
+                self.update_attempt(seq, |attempt| acknowledge(attempt, stage, time))
+            }
+            Event::Progressed { seq, note } => {
+                self.update_attempt(seq, |attempt| attempt.progress = Some(note))
+            }
+            Event::Called { seq, child } => {
+                self.update_attempt(seq, |attempt| attempt.calls.push(child))
+            }
+            Event::AttemptEnded { seq, outcome, failure } => self.update(seq, |entry| {
+                if let Some(attempt) =
+                    entry.attempts.last_mut().filter(|attempt| attempt.ended.is_none())
+                {
+                    attempt.failure = failure;
+                    end_attempt(entry, outcome, time);
+                }
+            }),
+            Event::Requeued { seq, due, alone } => self.update(seq, |entry| {
+                entry.phase = due.map_or(Phase::Queued, |due| Phase::Retrying { due });
+                if alone {
+                    entry.set(Term::Alone);
+                }
+            }),
+            Event::Ended { seq, how: Ending::Dead, outcome } => {
+                self.update(seq, |entry| {
+                    entry.phase = Phase::Ended { how: Ending::Dead, at: time, outcome }
+                });
+            }
+            Event::Ended { seq, how, outcome } => {
+                let Some(mut entry) = self.remove(seq) else { return };
+                entry.phase = Phase::Ended { how, at: time, outcome };
+                *if how == Ending::Done {
+                    &mut self.totals.done
+                } else {
+                    &mut self.totals.cancelled
+                } += 1;
+                archive.put_finished(&entry);
+            }
+            Event::Redriven { seq, turn } => {
+                self.totals.last_seq = self.totals.last_seq.max(turn);
+                self.update(seq, |entry| {
+                    (entry.phase, entry.spent) = (Phase::Queued, 0);
+                    entry.unset(|term| {
+                        matches!(term, Term::Expires(_) | Term::Alone | Term::OutageSince(_))
+                    });
+                    entry.set(Term::Redriven { at: time, turn });
+                });
+            }
+            Event::ContextWritten { conversation, snapshot, is_latest } => {
+                archive.put_row(
+                    RowKey::Snapshot(conversation, snapshot.pin.version),
+                    Some(Row::Snapshot(snapshot)),
+                );
+                if is_latest {
+                    archive.put_row(
+                        RowKey::LatestSnapshot(conversation),
+                        Some(Row::Snapshot(snapshot)),
+                    );
+                }
+            }
+            Event::Noted(fact) => {
+                archive.put_row(RowKey::Fact(fact.key()), Some(Row::Fact(fact.clone())));
+                self.facts.insert(fact.key(), fact);
+            }
+            Event::Retracted(key) => {
+                self.facts.remove(&key);
+                archive.put_row(RowKey::Fact(key), None);
+            }
+            Event::ClockMoved { skew_micros } => self.totals.skew_micros = skew_micros,
+        }
+    }
+
+    fn update(&mut self, seq: Seq, change: impl FnOnce(&mut Entry)) {
+        let Some(entry) = self.live.get_mut(&seq) else { return };
+        *counter(&mut self.counts, entry.phase) -= 1;
+        change(entry);
+        *counter(&mut self.counts, entry.phase) += 1;
+        self.touch(seq);
+    }
+
+    fn update_attempt(&mut self, seq: Seq, change: impl FnOnce(&mut Attempt)) {
+        self.update(seq, |entry| entry.attempts.last_mut().map_or((), change));
+    }
+
+    fn remove(&mut self, seq: Seq) -> Option<Box<Entry>> {
+        let entry = self.live.remove(&seq)?;
+        *counter(&mut self.counts, entry.phase) -= 1;
+        self.ids.remove(&entry.id);
+        self.touch(seq);
+        Some(entry)
+    }
+
+    fn touch(&mut self, seq: Seq) {
+        if seq <= self.checkpointed {
+            self.changed.insert(seq);
+        }
+    }
+
+    fn share(&mut self, route: Arc<Route>) -> Arc<Route> {
+        if let Some(shared) = self.routes.get(&route) {
+            return shared.clone();
+        }
+        if self.routes.len() == self.routes.capacity() {
+            self.routes.retain(|route| Arc::strong_count(route) > 1);
+            self.routes.reserve(self.routes.len());
+        }
+        self.routes.insert(route.clone());
+        route
+    }
+}
+
+impl std::ops::Index<Seq> for Ledger {
+    type Output = Entry;
+
+    fn index(&self, seq: Seq) -> &Entry {
+        self.get(seq).expect("the broker refers only to live messages")
+    }
+}
+
+fn counter(counts: &mut Counts, phase: Phase) -> &mut u64 {
+    match phase {
+        Phase::Queued => &mut counts.queued,
+        Phase::Leased => &mut counts.in_flight,
+        Phase::Retrying { .. } => &mut counts.retrying,
+        Phase::Ended { .. } => &mut counts.dead,
+    }
+}
+
+fn begin_attempt(entry: &mut Entry, agent: Name, time: Time) {
+    let delivery = entry.lease().delivery.saturating_add(1);
+    if entry.attempts.len() >= ATTEMPTS_KEPT {
+        entry
+            .attempts
+            .remove(entry.attempts.iter().position(|attempt| !attempt.is_charged()).unwrap_or(1));
+    }
+    entry.phase = Phase::Leased;
+    entry.attempts.reserve_exact(1);
+    entry.attempts.push(Attempt {
+        delivery,
+        agent,
+        delivered: time,
+        received: None,
+        accepted: None,
+        ended: None,
+        failure: None,
+        progress: None,
+        calls: Vec::new(),
+    });
+}
+
+/// A later ACK implies the earlier ones.
+fn acknowledge(attempt: &mut Attempt, stage: Ack, time: Time) {
+    attempt.received.get_or_insert(time);
+    if stage == Ack::Accepted {
+        attempt.accepted.get_or_insert(time);
+    }
+}
+
+fn end_attempt(entry: &mut Entry, outcome: AttemptOutcome, time: Time) {
+    let Some(attempt) = entry.attempts.last_mut() else { return };
+    attempt.ended = Some((outcome, time));
+    entry.spent = entry.spent.saturating_add(attempt.is_charged().into());
+    match outcome {
+        AttemptOutcome::Done => acknowledge(attempt, Ack::Accepted, time),
+        AttemptOutcome::Failed => acknowledge(attempt, Ack::Received, time),
+        AttemptOutcome::StaleContext => entry.unset(|term| matches!(term, Term::Pinned(_))),
+        AttemptOutcome::Unavailable if entry.outage_since().is_none() => {
+            entry.set(Term::OutageSince(time))
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,178 @@
+//! All rules of delivery, as a state machine: commands and time go in, events and effects come out.
+//!
+//! The broker touches no file, runtime or clock, and its randomness is seeded, so the same input
+//! always gives the same output. Its durable state is the [`Ledger`], which only events change.
+//! All else here is derived from the ledger, or describes agents that are connected now.
+//!
+//! A command that is refused has changed nothing: each checks all that it needs before its first
+//! event. A failure of storage may strike at any point, and stops the bus.
+
+mod agents;
+mod cancel;
+mod complete;
+mod contexts;
+mod dead;
+mod dispatch;
+mod isolation;
+mod leases;
+mod ledger;
+mod outage;
+mod publish;
+mod queries;
+mod queue;
+mod restart;
+mod retry;
+mod router;
+mod tape;
+mod timers;
+mod waits;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+pub(crate) use ledger::Ledger;
+pub(crate) use tape::{Answer, Archive, Effect, Reading, Tape, Ticket, Turn};
+
+use self::agents::Agents;
+use self::cancel::Sweep;
+use self::isolation::{Isolation, Process};
+use self::leases::Lease;
+use self::queue::Lookups;
+use self::router::Router;
+use self::timers::Timers;
+use self::waits::Waits;
+use crate::message::{
+    Caller, Command, Completion, Error, Failure, Reply, Result, Seq, Settings, seconds,
+};
+use crate::stored::Event;
+
+pub(crate) struct Broker {
+    settings: Arc<Settings>,
+    ledger: Ledger,
+    lookups: Lookups,
+    router: Router,
+    agents: Agents,
+    leases: HashMap<Seq, Lease>,
+    isolations: BTreeMap<Process, Isolation>,
+    timers: Timers,
+    waits: Waits,
+    sweeps: VecDeque<Sweep>,
+    random: fastrand::Rng,
+}
+
+impl Broker {
+    /// [`Broker::resume`] must come before any command.
+    pub fn new(ledger: Ledger, settings: Arc<Settings>, seed: u64) -> Self {
+        Self {
+            settings,
+            ledger,
+            lookups: Lookups::default(),
+            router: Router::default(),
+            agents: Agents::default(),
+            leases: HashMap::default(),
+            isolations: BTreeMap::new(),
+            timers: Timers::default(),
+            waits: Waits::default(),
+            sweeps: VecDeque::new(),
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    pub fn ledger(&mut self) -> &mut Ledger {
+        &mut self.ledger
+    }
+
+    /// Decides one command. `ticket` names its caller in a later [`Effect::Reply`].
+    pub fn handle(
+        &mut self,
+        turn: &mut Turn,
+        caller: &Caller,
+        ticket: Ticket,
+        command: Command,
+    ) -> Result<Answer> {
+        let done = |()| Answer::Now(Reply::Done);
+        match command {
+            Command::Publish { message, lease } => {
+                Ok(Answer::Now(Reply::Receipt(self.publish(turn, caller, *message, lease)?)))
+            }
+            Command::PublishAll { messages } => {
+                Ok(Answer::Now(Reply::Published(self.publish_all(turn, caller, messages)?)))
+            }
+            Command::Request { message, lease, timeout_seconds } => {
+                self.request(turn, caller, ticket, *message, lease, timeout_seconds)
+            }
+            Command::Outcome { id, timeout_seconds } => {
+                self.outcome(turn, caller, ticket, &id, timeout_seconds)
+            }
+            Command::Register(registration) => self.register(turn, caller, *registration).map(done),
+            Command::Heartbeat { state } => self.heartbeat(caller, state).map(done),
+            Command::Drained {} => self.drained(caller, ticket),
+            Command::Leave { crash } => self.leave(turn, caller, crash).map(done),
+            Command::Ack { lease, stage } => self.ack(turn, caller, lease, stage).map(done),
+            Command::Extend { lease, seconds, progress } => {
+                self.extend(turn, caller, lease, seconds, progress).map(done)
+            }
+            Command::Complete { lease, result, send, context } => {
+                self.complete(turn, caller, lease, Completion { result, send, context })
+            }
+            Command::Fail { lease, error, retry, unavailable, retry_after_seconds, state } => {
+                let wait = retry_after_seconds.filter(|wait| *wait != 0.0);
+                let failure = Failure {
+                    error,
+                    retry: retry.unwrap_or(true),
+                    unavailable: unavailable.unwrap_or(false),
+                    retry_after: wait
+                        .map(|wait| seconds("retry_after_seconds", wait))
+                        .transpose()?,
+                    state,
+                };
+                self.fail(turn, caller, lease, failure).map(done)
+            }
+            Command::Context { lease } => self.pinned_context(turn, caller, lease),
+            Command::ReadContext { conversation_id, snapshot_version } => {
+                self.read_context(turn, caller, conversation_id, snapshot_version)
+            }
+            Command::WriteContext { conversation_id, expected_version, change, as_version } => {
+                let version = self.write_context(
+                    turn,
+                    caller,
+                    &conversation_id,
+                    expected_version,
+                    &change,
+                    as_version,
+                )?;
+                Ok(Answer::Now(Reply::Number(version)))
+            }
+            Command::Show { id } => self.show(turn, caller, &id),
+            Command::List { select, after } => self.list(turn, caller, select, after),
+            Command::Status {} => Ok(Answer::Now(Reply::Status(self.status(turn)))),
+            Command::Cancel { id } => self.cancel(turn, caller, ticket, &id),
+            Command::CancelTrace { trace_id } => self.cancel_trace(turn, caller, ticket, &trace_id),
+            Command::DeadLetter { id } => self.dead_letter(turn, caller, &id),
+            Command::Redrive { id } => self.redrive(turn, caller, &id).map(done),
+            Command::Discard { id } => self.discard(turn, caller, &id).map(done),
+        }
+    }
+
+    /// Does one bounded piece of the work that no command waits on. False if there was none.
+    ///
+    /// Cancellations and deadlines come first, so that nothing they rule out is delivered.
+    pub fn step(&mut self, turn: &mut Turn) -> Result<bool> {
+        Ok(self.sweep(turn)?
+            || self.fire_timer(turn)?
+            || self.dispatch_isolated(turn)?
+            || self.dispatch(turn)?)
+    }
+
+    /// Records an event and applies it, just as recovery will.
+    pub fn emit(&mut self, turn: &mut Turn, event: Event) {
+        let body_address = turn.tape.record(&event);
+        self.ledger.apply(event.located(body_address), turn.now.time, turn.tape);
+    }
+}
+
+fn not_found(id: &str) -> Error {
+    Error::NotFound(format!("message {id:?}"))
+}

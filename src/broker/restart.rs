@@ -1,0 +1,78 @@
+//! Picking up where the last process left off, and leaving things tidy for the next.
+
+use super::agents::AgentId;
+use super::{Broker, Turn};
+use crate::message::{Location, Name, Registration, Result, Seq};
+use crate::stored::{Ending, Fact, Phase, Term};
+
+impl Broker {
+    /// Derives all working state from the ledger, and frees the leases that died with the last process.
+    pub fn resume(&mut self, turn: &mut Turn) -> Result<()> {
+        for fact in self.ledger.facts().cloned().collect::<Vec<_>>() {
+            match fact {
+                Fact::Agent(agent) if agent.offline_since.is_none() => {
+                    let mut registration: Registration =
+                        serde_json::from_str(&agent.registration).unwrap_or_default();
+                    registration.agent_id = agent.name.to_string();
+                    registration.location =
+                        if agent.is_remote { Location::Remote } else { Location::Embedded };
+                    self.add_agent(agent.namespace, registration);
+                }
+                Fact::Agent(_) => {}
+                Fact::Cancelling { what, since } => self.begin_sweep(what, since, None),
+            }
+        }
+        let mut unfinished = Vec::new();
+        for entry in self.ledger.after(Seq::MIN) {
+            self.lookups.add(entry);
+            if entry.ending() == Some(Ending::Dead) {
+                self.lookups.dead.insert(entry.seq);
+            } else {
+                unfinished.push(entry.seq);
+            }
+        }
+        // Every order key must know all its messages before the first of them is let go.
+        unfinished.iter().for_each(|seq| self.enlist(*seq));
+        for seq in unfinished {
+            let entry = &self.ledger[seq];
+            match entry.attempts.last().filter(|_| entry.phase == Phase::Leased) {
+                Some(attempt) => self.restore_lease(turn, seq, attempt.agent.clone()),
+                None => self.schedule(turn, seq),
+            }
+        }
+        self.lose_process(turn, &self.local_agents(), "the process that held the bus died")
+    }
+
+    fn restore_lease(&mut self, turn: &Turn, seq: Seq, holder: Name) {
+        let namespace = self.ledger[seq].route.namespace.clone();
+        let agent = self.agents.named(&namespace, &holder);
+        // Only a repair can have lost the holder's registration.
+        let agent = agent.unwrap_or_else(|| self.add_agent(namespace, Registration::new(&*holder)));
+        self.grant(turn, seq, agent);
+        if self.ledger[seq].has(Term::Alone) {
+            self.isolate_process_of(agent);
+        }
+    }
+
+    /// Sends again what a reconnected agent does not list, since it never saw it.
+    pub(super) fn release_unlisted(&mut self, turn: &mut Turn, agent: AgentId) {
+        let mut listed = std::mem::take(&mut self.agents[agent].registration.leases);
+        listed.sort();
+        let held = self.agents[agent].leases.iter().copied();
+        let unlisted: Vec<Seq> =
+            held.filter(|seq| listed.binary_search(&self.ledger[*seq].lease()).is_err()).collect();
+        unlisted.into_iter().for_each(|seq| self.release(turn, seq));
+    }
+
+    /// Takes the agents that end with this process offline, at no attempt's cost.
+    pub fn shut_down(&mut self, turn: &mut Turn) {
+        self.local_agents().into_iter().for_each(|agent| self.dismiss(turn, agent));
+    }
+
+    fn local_agents(&self) -> Vec<AgentId> {
+        self.agents
+            .ids()
+            .filter(|id| self.agents[*id].registration.location != Location::Remote)
+            .collect()
+    }
+}

@@ -1,0 +1,63 @@
+//! The broker's whole view of the world outside it.
+
+use crate::message::{Error, Json, Key, Now, Push, Reply, Result, Seq, SessionId};
+use crate::stored::{Contents, Entry, Event, Extent, Row, RowKey};
+
+/// Takes the state that leaves memory. Applying an event writes here and never reads.
+pub(crate) trait Archive {
+    fn put_finished(&mut self, entry: &Entry);
+    /// `None` removes the row.
+    fn put_row(&mut self, key: RowKey, row: Option<Row>);
+}
+
+/// The frame that is being built, and all history. Look-ups see everything recorded so far.
+pub(crate) trait Tape: Archive + Contents {
+    /// Adds an event to the frame, and returns the address of the frame's body.
+    fn record(&mut self, event: &Event) -> u64;
+    /// Adds content to the frame, for a later event of that frame to point at.
+    fn attach(&mut self, write: &mut dyn FnMut(&mut Vec<u8>)) -> Extent;
+    /// Ends the frame early, where a command's parts need not land together.
+    fn end_frame(&mut self);
+
+    fn finished(&mut self, seq: Seq) -> Result<Option<Entry>>;
+    fn finished_by_id(&mut self, id: Key) -> Result<Option<Entry>>;
+    fn finished_after(&mut self, seq: Seq, limit: usize) -> Result<Vec<Entry>>;
+    fn row(&mut self, key: &RowKey) -> Result<Option<Row>>;
+}
+
+/// One moment of the broker's work.
+pub(crate) struct Turn<'a> {
+    pub now: Now,
+    pub tape: &'a mut dyn Tape,
+    /// Released only once all that was recorded before them is synced.
+    pub effects: &'a mut Vec<Effect>,
+}
+
+impl Turn<'_> {
+    pub(super) fn attach(&mut self, json: &Json) -> Extent {
+        self.tape.attach(&mut |out| out.extend_from_slice(json.as_str().as_bytes()))
+    }
+}
+
+/// Names a caller who is waiting for an answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Ticket(pub u64);
+
+pub(crate) enum Effect {
+    Reply(Ticket, Result<Reply>),
+    Push(SessionId, Push),
+    /// The session's agent is gone or has connected anew.
+    HangUp(SessionId),
+}
+
+pub(crate) enum Answer {
+    Now(Reply),
+    /// An error for the caller, from a command that did change state.
+    Refused(Error),
+    /// An [`Effect::Reply`] follows.
+    Later,
+    /// The reply needs content, which is read beside the engine.
+    Read(Reading),
+}
+
+pub(crate) type Reading = Box<dyn FnOnce(&dyn Contents) -> Result<Reply> + Send>;

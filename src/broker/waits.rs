@@ -1,0 +1,166 @@
+//! Callers who wait: for a message's outcome, or for an agent's work to run out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::agents::AgentId;
+use super::timers::Timer;
+use super::{Answer, Broker, Effect, Ticket, Turn};
+use crate::message::{
+    Caller, Error, Fault, Json, LeaseId, Message, Reply, Result, Seq, State, Time, seconds,
+};
+use crate::stored::Entry;
+
+#[derive(Default)]
+pub(super) struct Waits {
+    by_ticket: BTreeMap<Ticket, Wait>,
+    by_message: BTreeSet<(Seq, Ticket)>,
+    by_handler: BTreeSet<(LeaseId, Ticket)>,
+    drains: Vec<(Ticket, AgentId)>,
+}
+
+struct Wait {
+    on: Seq,
+    /// The handler that waits, whose clock is stopped meanwhile.
+    handler: Option<LeaseId>,
+    timeout: Duration,
+    until: Time,
+}
+
+fn tickets_of<K: Ord + Copy>(set: &BTreeSet<(K, Ticket)>, key: K) -> Vec<Ticket> {
+    set.range((key, Ticket(0))..=(key, Ticket(u64::MAX))).map(|(_, ticket)| *ticket).collect()
+}
+
+impl Broker {
+    pub(super) fn request(
+        &mut self,
+        turn: &mut Turn,
+        caller: &Caller,
+        ticket: Ticket,
+        message: Message,
+        lease: Option<LeaseId>,
+        timeout_seconds: Option<f64>,
+    ) -> Result<Answer> {
+        let timeout = self.timeout(timeout_seconds)?;
+        let receipt = self.publish(turn, caller, message, lease)?;
+        if let Some(result) = receipt.result {
+            return Ok(Answer::Now(Reply::Result(result)));
+        }
+        if receipt.state == Some(State::Dead)
+            && lease.is_some_and(|lease| self.is_from_earlier_attempt(lease.seq, receipt.seq))
+        {
+            self.revive(turn, receipt.seq);
+        }
+        match self.entry(turn, receipt.seq)? {
+            Some(entry) => self.wait_for(turn, ticket, &entry, lease, timeout),
+            None => unreachable!("the message was just published or found"),
+        }
+    }
+
+    /// A step that died under an earlier attempt runs again. One that this attempt has already
+    /// asked for does not, or repeating a call whose answer was lost would hide its failure.
+    fn is_from_earlier_attempt(&self, handler: Seq, step: Seq) -> bool {
+        let calls = self.ledger[handler].attempts.last().map_or(&[][..], |attempt| &attempt.calls);
+        self.ledger[step].parent() == Some(handler)
+            && calls.iter().filter(|call| **call == step).count() == 1
+    }
+
+    pub(super) fn outcome(
+        &mut self,
+        turn: &mut Turn,
+        caller: &Caller,
+        ticket: Ticket,
+        id: &str,
+        timeout_seconds: Option<f64>,
+    ) -> Result<Answer> {
+        let timeout = self.timeout(timeout_seconds)?;
+        let entry = self.named(turn, caller, id)?;
+        self.wait_for(turn, ticket, &entry, None, timeout)
+    }
+
+    fn timeout(&self, given: Option<f64>) -> Result<Duration> {
+        given.map_or(Ok(self.settings.request_timeout), |given| seconds("timeout_seconds", given))
+    }
+
+    fn wait_for(
+        &mut self,
+        turn: &mut Turn,
+        ticket: Ticket,
+        entry: &Entry,
+        handler: Option<LeaseId>,
+        timeout: Duration,
+    ) -> Result<Answer> {
+        match entry.outcome(turn.tape)? {
+            Some(Ok(result)) => return Ok(Answer::Now(Reply::Result(result))),
+            Some(Err(fault)) => return Ok(Answer::Refused(Error::Failed(fault))),
+            None => {}
+        }
+        let until = turn.now.time + timeout;
+        self.timers.set(until, Timer::WaitEnds(ticket));
+        self.waits.by_ticket.insert(ticket, Wait { on: entry.seq, handler, timeout, until });
+        self.waits.by_message.insert((entry.seq, ticket));
+        if let Some(lease) = handler {
+            self.waits.by_handler.insert((lease, ticket));
+            self.adjust_clock(turn, lease.seq, |left, waits| (left, waits + 1));
+        }
+        Ok(Answer::Later)
+    }
+
+    fn end_wait(&mut self, turn: &mut Turn, ticket: Ticket, answer: Result<Reply>) {
+        let Some(wait) = self.waits.by_ticket.remove(&ticket) else { return };
+        self.timers.clear(wait.until, Timer::WaitEnds(ticket));
+        self.waits.by_message.remove(&(wait.on, ticket));
+        if let Some(lease) = wait.handler {
+            self.waits.by_handler.remove(&(lease, ticket));
+            self.adjust_clock(turn, lease.seq, |left, waits| (left, waits - 1));
+        }
+        turn.effects.push(Effect::Reply(ticket, answer));
+    }
+
+    pub(super) fn notify_outcome(
+        &mut self,
+        turn: &mut Turn,
+        seq: Seq,
+        outcome: &Result<Json, Fault>,
+    ) {
+        for ticket in tickets_of(&self.waits.by_message, seq) {
+            self.end_wait(turn, ticket, outcome.clone().map(Reply::Result).map_err(Error::Failed));
+        }
+    }
+
+    pub(super) fn give_up_wait(&mut self, turn: &mut Turn, ticket: Ticket) {
+        self.end_wait(turn, ticket, Err(Error::Timeout(self.waits.by_ticket[&ticket].timeout)));
+    }
+
+    /// Ends the waits of a handler whose attempt is over.
+    pub(super) fn abandon_waits(&mut self, turn: &mut Turn, lease: LeaseId) {
+        for ticket in tickets_of(&self.waits.by_handler, lease) {
+            self.end_wait(turn, ticket, Err(Error::LeaseLost));
+        }
+    }
+
+    pub(super) fn drained(&mut self, caller: &Caller, ticket: Ticket) -> Result<Answer> {
+        let agent = self.agents.of_caller(caller)?;
+        if self.is_drained(agent) {
+            return Ok(Answer::Now(Reply::Done));
+        }
+        self.waits.drains.push((ticket, agent));
+        Ok(Answer::Later)
+    }
+
+    fn is_drained(&self, agent: AgentId) -> bool {
+        self.agents[agent].pools.iter().all(|pool| self.router.pool(*pool).unfinished == 0)
+    }
+
+    pub(super) fn notify_drained(&mut self, turn: &mut Turn) {
+        let mut drains = std::mem::take(&mut self.waits.drains);
+        let over = drains.extract_if(.., |(_, agent)| self.is_drained(*agent));
+        turn.effects.extend(over.map(|(ticket, _)| Effect::Reply(ticket, Ok(Reply::Done))));
+        self.waits.drains = drains;
+    }
+
+    pub(super) fn abandon_drains(&mut self, turn: &mut Turn, agent: AgentId) {
+        let over = self.waits.drains.extract_if(.., |(_, draining)| *draining == agent);
+        turn.effects.extend(over.map(|(ticket, _)| Effect::Reply(ticket, Err(Error::Closed))));
+    }
+}

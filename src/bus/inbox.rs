@@ -1,0 +1,106 @@
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::{Bus, Delivery, expect_reply};
+use crate::message::{Caller, Command, Json, LeaseId, Push, Registration, Result};
+
+/// An agent's end of the bus. The agent is online for as long as this lives.
+///
+/// Dropping it is a clean shutdown: what the agent holds goes back at no attempt's cost. Most
+/// programs want the [`Agent`](crate::Agent) harness, which is built on this.
+pub struct Inbox {
+    bus: Bus,
+    pushes: mpsc::UnboundedReceiver<Push>,
+}
+
+/// What the bus sends an agent.
+#[non_exhaustive]
+pub enum Incoming {
+    /// A message to handle.
+    Delivery(Delivery),
+    /// A lease was lost, so its handler may as well stop.
+    Cancel {
+        /// The lease.
+        lease: LeaseId,
+        /// `timeout` or `cancelled`.
+        reason: &'static str,
+    },
+}
+
+impl Bus {
+    /// Brings an agent online.
+    pub async fn connect(&self, registration: Registration) -> Result<Inbox> {
+        let (mailbox, pushes) = mpsc::unbounded_channel();
+        let caller = Caller {
+            namespace: self.caller.namespace.clone(),
+            agent: self
+                .caller
+                .agent
+                .clone()
+                .or_else(|| Some(registration.agent_id.as_str().into())),
+            session: Some(self.link.attach(mailbox)),
+        };
+        let inbox = Inbox { bus: Self { caller: Arc::new(caller), ..self.clone() }, pushes };
+        inbox.bus.call(Command::Register(Box::new(registration))).await?;
+        Ok(inbox)
+    }
+}
+
+impl Inbox {
+    /// The next thing that the bus sends, or `None` once the bus has closed or stopped.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Option<Incoming> {
+        Some(match self.pushes.recv().await? {
+            Push::Deliver { lease, attempt, message } => {
+                Incoming::Delivery(Delivery::new(self.bus.clone(), lease, attempt, message))
+            }
+            Push::Cancel { lease, reason } => Incoming::Cancel { lease, reason },
+        })
+    }
+
+    /// The next message to handle, passing over all else.
+    pub async fn next_delivery(&mut self) -> Option<Delivery> {
+        loop {
+            if let Incoming::Delivery(delivery) = self.next().await? {
+                return Some(delivery);
+            }
+        }
+    }
+
+    /// A handle that acts as this agent.
+    pub fn bus(&self) -> &Bus {
+        &self.bus
+    }
+
+    /// Reports the agent's state, which `status` and dead letters show.
+    pub async fn report_state(&self, state: impl Into<Json>) -> Result<()> {
+        expect_reply!(self.bus.call(Command::Heartbeat { state: Some(state.into()) }).await, Done)
+    }
+
+    /// Resolves once no message that this agent could take is unfinished.
+    pub fn drained(&self) -> impl Future<Output = Result<()>> + use<> {
+        let bus = self.bus.clone();
+        async move { expect_reply!(bus.call(Command::Drained {}).await, Done) }
+    }
+
+    /// Goes offline cleanly, and waits until that is on disk.
+    pub async fn leave(self) -> Result<()> {
+        expect_reply!(self.bus.call(Command::Leave { crash: None }).await, Done)
+    }
+
+    /// Goes offline because the agent's process died. Each message that it held loses an attempt.
+    pub async fn crashed(self, cause: impl Into<String>) -> Result<()> {
+        expect_reply!(self.bus.call(Command::Leave { crash: Some(cause.into()) }).await, Done)
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        let crash = std::thread::panicking().then(|| "the agent panicked".to_owned());
+        self.bus.tell(Command::Leave { crash });
+    }
+}

@@ -1,0 +1,217 @@
+//! The one public handle. Every call here is a [`Command`].
+
+mod builder;
+mod delivery;
+mod inbox;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use builder::Builder;
+pub use delivery::Delivery;
+pub use inbox::{Inbox, Incoming};
+
+use crate::engine::{Link, PendingReply};
+use crate::message::{
+    Caller, Command, Context, ContextChange, DeadLetter, Json, Message, Page, Published, Receipt,
+    Reply, Report, Result, Selection, Seq, Settings, Status,
+};
+
+/// A handle on an open bus. Clones share it, and dropping the last one closes it.
+///
+/// Every call that changes state returns only once the change would survive a power cut.
+///
+/// # Cancel safety
+///
+/// A call whose future is dropped may still take effect. Give messages ids, and repeating the call
+/// is safe.
+#[derive(Clone)]
+pub struct Bus {
+    link: Arc<Link>,
+    settings: Arc<Settings>,
+    caller: Arc<Caller>,
+    interceptor: Option<Arc<dyn Interceptor>>,
+}
+
+/// Sees each command of a handle before the bus does. Replay answers an agent's calls this way.
+pub trait Interceptor: Send + Sync {
+    /// Answers the command, or returns `None` to pass it on, changed or not.
+    fn intercept(&self, command: &mut Command) -> Option<Result<Reply>>;
+}
+
+/// Takes the one kind of reply that a command has.
+macro_rules! expect_reply {
+    ($reply:expr, Done) => {
+        $reply.map(drop)
+    };
+    ($reply:expr, $kind:ident) => {
+        $reply.map(|reply| match reply {
+            $crate::message::Reply::$kind(value) => value,
+            other => unreachable!("expected {}, got {other:?}", stringify!($kind)),
+        })
+    };
+}
+use expect_reply;
+
+impl Bus {
+    /// Stores a message. A known id stores nothing, and returns that message's state and result.
+    pub async fn publish(&self, message: Message) -> Result<Receipt> {
+        expect_reply!(
+            self.call(Command::Publish { message: Box::new(message), lease: None }).await,
+            Receipt
+        )
+    }
+
+    /// Stores messages in order under one sync, up to the first that is refused.
+    pub async fn publish_all(&self, messages: Vec<Message>) -> Result<Published> {
+        expect_reply!(self.call(Command::PublishAll { messages }).await, Published)
+    }
+
+    /// Publishes a message and waits for its result. It fails as soon as the message is dead or
+    /// cancelled, or after [`Settings::request_timeout`].
+    pub async fn request(&self, message: Message) -> Result<Json> {
+        let request =
+            Command::Request { message: Box::new(message), lease: None, timeout_seconds: None };
+        expect_reply!(self.call(request).await, Result)
+    }
+
+    /// Waits for the result of a message that is already published.
+    pub async fn outcome(&self, id: &str, timeout: Option<Duration>) -> Result<Json> {
+        let timeout_seconds = timeout.map(|timeout| timeout.as_secs_f64());
+        expect_reply!(self.call(Command::Outcome { id: id.into(), timeout_seconds }).await, Result)
+    }
+
+    /// A message and all that has happened to it.
+    pub async fn show(&self, id: &str) -> Result<Report> {
+        expect_reply!(self.call(Command::Show { id: id.into() }).await, Report)
+            .map(|report| *report)
+    }
+
+    /// A page of the messages after `after`. Start from `Seq(0)`.
+    pub async fn list(&self, select: Selection, after: Seq) -> Result<Page> {
+        expect_reply!(self.call(Command::List { select, after }).await, Page)
+    }
+
+    /// Walks all the pages of a listing.
+    pub fn scan(&self, select: Selection) -> Scan {
+        Scan { bus: self.clone(), select, page: Vec::new().into_iter(), next: Some(Seq::MIN) }
+    }
+
+    /// The bus at a glance.
+    pub async fn status(&self) -> Result<Status> {
+        expect_reply!(self.call(Command::Status {}).await, Status)
+    }
+
+    /// Cancels a message and its descendants, tells their handlers, and returns how many it ended.
+    pub async fn cancel(&self, id: &str) -> Result<u64> {
+        expect_reply!(self.call(Command::Cancel { id: id.into() }).await, Number)
+    }
+
+    /// Cancels all that is unfinished in a trace, and returns how many messages it ended.
+    pub async fn cancel_trace(&self, trace_id: &str) -> Result<u64> {
+        expect_reply!(self.call(Command::CancelTrace { trace_id: trace_id.into() }).await, Number)
+    }
+
+    /// A dead message, with its attempts, agent, context and call chain.
+    pub async fn dead_letter(&self, id: &str) -> Result<DeadLetter> {
+        expect_reply!(self.call(Command::DeadLetter { id: id.into() }).await, DeadLetter)
+            .map(|letter| *letter)
+    }
+
+    /// Queues a dead message again, with fresh attempts and no deadline. Its finished steps are kept.
+    pub async fn redrive(&self, id: &str) -> Result<()> {
+        expect_reply!(self.call(Command::Redrive { id: id.into() }).await, Done)
+    }
+
+    /// Ends a dead message as cancelled.
+    pub async fn discard(&self, id: &str) -> Result<()> {
+        expect_reply!(self.call(Command::Discard { id: id.into() }).await, Done)
+    }
+
+    /// A conversation's state at a version, or its latest.
+    pub async fn context(
+        &self,
+        conversation_id: &str,
+        snapshot_version: Option<u64>,
+    ) -> Result<Context> {
+        let read =
+            Command::ReadContext { conversation_id: conversation_id.into(), snapshot_version };
+        expect_reply!(self.call(read).await, Context)
+            .map(|context| context.expect("every conversation has a state"))
+    }
+
+    /// Writes a conversation's next version if `expected_version` is still its latest, and returns
+    /// the new version. A new conversation is at version 0.
+    pub async fn write_context(
+        &self,
+        conversation_id: &str,
+        expected_version: u64,
+        change: ContextChange,
+    ) -> Result<u64> {
+        let conversation_id = conversation_id.into();
+        let write =
+            Command::WriteContext { conversation_id, expected_version, change, as_version: None };
+        expect_reply!(self.call(write).await, Number)
+    }
+
+    /// Closes the bus for every handle. What agents hold goes back at no attempt's cost.
+    pub async fn close(&self) -> Result<()> {
+        self.link.close().await
+    }
+
+    /// The settings that the bus runs with.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// A handle whose commands, and those of agents connected through it, pass `interceptor` first.
+    pub fn intercepted(&self, interceptor: Arc<dyn Interceptor>) -> Self {
+        Self { interceptor: Some(interceptor), ..self.clone() }
+    }
+
+    /// Runs any command.
+    pub async fn call(&self, command: Command) -> Result<Reply> {
+        self.submit(command).await.await
+    }
+
+    /// Queues a command, and returns its answer to come. Commands take effect in the order that
+    /// they are queued, so this is how to pipeline them.
+    pub async fn submit(&self, mut command: Command) -> PendingReply {
+        for message in command.outgoing().iter_mut().filter(|message| message.id.is_empty()) {
+            message.id = uuid::Uuid::now_v7().hyphenated().encode_lower(&mut [0; 36]).to_owned();
+        }
+        match self.intercept(&mut command) {
+            Some(answer) => answer.into(),
+            None => self.link.send(self.caller.clone(), command).await,
+        }
+    }
+
+    fn tell(&self, mut command: Command) {
+        if self.intercept(&mut command).is_none() {
+            self.link.tell(self.caller.clone(), command);
+        }
+    }
+
+    fn intercept(&self, command: &mut Command) -> Option<Result<Reply>> {
+        self.interceptor.as_ref()?.intercept(command)
+    }
+}
+
+/// A walk through a listing, a page at a time.
+pub struct Scan {
+    bus: Bus,
+    select: Selection,
+    page: std::vec::IntoIter<Report>,
+    next: Option<Seq>,
+}
+
+impl Scan {
+    /// The next message, in the order of publishing.
+    pub async fn next(&mut self) -> Result<Option<Report>> {
+        while let Some(after) = self.next.filter(|_| self.page.len() == 0) {
+            let page = self.bus.list(self.select, after).await?;
+            (self.page, self.next) = (page.reports.into_iter(), page.next);
+        }
+        Ok(self.page.next())
+    }
+}

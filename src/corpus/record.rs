@@ -1,0 +1,189 @@
+//! Exports a slice of the bus as a corpus.
+
+use std::collections::BTreeMap;
+
+use foldhash::{HashMap, HashSet};
+use jiff::Timestamp;
+
+use super::{ContextLine, Exchange, Line, Writer};
+use crate::bus::Bus;
+use crate::message::{
+    ContextChange, ContextRef, Error, Json, Report, Result, Selection, Seq, State,
+};
+
+/// Which messages to take. Each part that is set narrows it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Filter {
+    /// Of this trace.
+    pub trace_id: Option<String>,
+    /// Last handled by this agent.
+    pub agent: Option<String>,
+    /// With all of these tags.
+    pub tags: Vec<(String, String)>,
+    /// Published at this time or later.
+    pub since: Option<Timestamp>,
+    /// Published before this time.
+    pub until: Option<Timestamp>,
+    /// Only dead letters.
+    pub dead: bool,
+}
+
+impl Filter {
+    /// Whether it takes this message.
+    pub fn matches(&self, report: &Report) -> bool {
+        let Report { message, attempts, state, .. } = report;
+        self.trace_id.as_ref().is_none_or(|trace| message.trace_id.as_ref() == Some(trace))
+            && self
+                .agent
+                .as_ref()
+                .is_none_or(|agent| attempts.last().is_some_and(|attempt| attempt.agent == *agent))
+            && self.tags.iter().all(|(name, value)| message.tags.get(name) == Some(value))
+            && self.since.is_none_or(|since| message.created_at >= Some(since))
+            && self.until.is_none_or(|until| message.created_at < Some(until))
+            && (!self.dead || *state == State::Dead)
+    }
+}
+
+/// What [`record`] wrote.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Recorded {
+    /// Lines for messages.
+    pub messages: u64,
+    /// Lines for contexts.
+    pub contexts: u64,
+}
+
+/// Writes every ended message that the filter takes, with the calls and contexts that replaying
+/// it needs.
+pub async fn record(bus: &Bus, filter: &Filter, out: &mut Writer) -> Result<Recorded> {
+    let mut recorder = Recorder {
+        bus,
+        out,
+        callers: BTreeMap::new(),
+        contexts: Contexts::default(),
+        recorded: Recorded::default(),
+    };
+    let mut scan = bus.scan(Selection::All);
+    while let Some(report) = scan.next().await? {
+        let is_taken = report.state.has_ended() && filter.matches(&report);
+        recorder.visit(report, is_taken).await?;
+    }
+    Ok(recorder.recorded)
+}
+
+struct Recorder<'a> {
+    bus: &'a Bus,
+    out: &'a mut Writer,
+    /// For each message still to come that a case called, the ids of those cases.
+    callers: BTreeMap<Seq, Vec<String>>,
+    contexts: Contexts,
+    recorded: Recorded,
+}
+
+impl Recorder<'_> {
+    async fn visit(&mut self, report: Report, is_taken: bool) -> Result<()> {
+        let seq = report.message.seq.unwrap_or_default();
+        let mut callers = self.callers.remove(&seq).unwrap_or_default();
+        if is_taken {
+            let parent =
+                callers.iter().position(|caller| Some(caller) == report.message.parent_id.as_ref());
+            let was_called = parent.map(|place| callers.remove(place)).is_some();
+            self.write_case(&report, was_called).await?;
+        }
+        callers.into_iter().try_for_each(|caller| self.write_call(&report, caller))
+    }
+
+    async fn write_case(&mut self, report: &Report, was_called: bool) -> Result<()> {
+        // A cancelled handler never gave its answer, so there is nothing to hold a new one to.
+        let attempt = report.attempts.last().filter(|_| report.state != State::Cancelled);
+        let mut exchange = exchange_of(report);
+        exchange.handled_by = attempt.map(|attempt| attempt.agent.clone());
+        exchange.incidental = report.message.parent_id.is_some() && !was_called;
+        if let Some(reference) = report.message.context_ref.as_ref().filter(|_| attempt.is_some()) {
+            self.write_context(reference).await?;
+        }
+        self.write(exchange)?;
+        for &call in attempt.iter().flat_map(|attempt| &attempt.calls) {
+            if Some(call) > report.message.seq {
+                self.callers.entry(call).or_default().push(report.message.id.clone());
+                continue;
+            }
+            // The handler named an id that was already there.
+            let page = self.bus.list(Selection::All, Seq(call.0 - 1)).await?;
+            if let Some(earlier) =
+                page.reports.first().filter(|earlier| earlier.message.seq == Some(call))
+            {
+                self.write_call(earlier, report.message.id.clone())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a message only as an answer on its caller's tape.
+    fn write_call(&mut self, report: &Report, caller: String) -> Result<()> {
+        let mut exchange = exchange_of(report);
+        exchange.message.parent_id = Some(caller);
+        self.write(exchange)
+    }
+
+    fn write(&mut self, exchange: Exchange) -> Result<()> {
+        self.recorded.messages += 1;
+        self.out.write(Line::Message(Box::new(exchange)))
+    }
+
+    async fn write_context(&mut self, reference: &ContextRef) -> Result<()> {
+        let (conversation_id, Some(version @ 1..)) =
+            (&reference.conversation_id, reference.snapshot_version)
+        else {
+            return Ok(());
+        };
+        if !self.contexts.written.insert((conversation_id.clone(), version)) {
+            return Ok(());
+        }
+        let state = match self.bus.context(conversation_id, Some(version)).await {
+            // Replay names the missing context, if it is ever asked for this case.
+            Err(Error::NotFound(_)) => return Ok(()),
+            context => context?.state,
+        };
+        let change = self.contexts.change_to(conversation_id, state);
+        self.recorded.contexts += 1;
+        self.out.write(Line::Context(ContextLine {
+            conversation_id: conversation_id.clone(),
+            snapshot_version: version,
+            change,
+        }))
+    }
+}
+
+fn exchange_of(report: &Report) -> Exchange {
+    Exchange {
+        result: report.result.clone(),
+        error: report.error.clone(),
+        ..Exchange::new(report.message.clone())
+    }
+}
+
+/// Keeps a growing history from being written again for every turn.
+#[derive(Default)]
+struct Contexts {
+    written: HashSet<(String, u64)>,
+    last: HashMap<String, Json>,
+    last_bytes: usize,
+}
+
+impl Contexts {
+    /// Past this, remembered states are dropped, and their conversations are written whole once more.
+    const MEMORY_BYTES: usize = 64 << 20;
+
+    fn change_to(&mut self, conversation_id: &str, state: Json) -> ContextChange {
+        if self.last_bytes > Self::MEMORY_BYTES {
+            (self.last, self.last_bytes) = Default::default();
+        }
+        self.last_bytes += state.size();
+        let last = self.last.insert(conversation_id.to_owned(), state.clone());
+        self.last_bytes -= last.as_ref().map_or(0, Json::size);
+        last.and_then(|last| ContextChange::addition(&last, &state))
+            .unwrap_or(ContextChange::State(state))
+    }
+}

@@ -1,0 +1,159 @@
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::task::{Context, Poll};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use tokio::sync::{Semaphore, oneshot};
+
+use super::clock::SystemClock;
+use super::crew::Threads;
+use super::{Call, Engine, Machine, Mailbox};
+use crate::disk::Disk;
+use crate::message::{Caller, Command, Error, Reply, Result, SessionId, Settings};
+
+/// The most commands that wait for the engine. Past that, a slow disk slows callers.
+const QUEUE_LENGTH: usize = 8192;
+
+/// An engine on a thread of its own. Dropping the link closes the engine.
+pub(crate) struct Link {
+    inputs: Sender<Input>,
+    room: Arc<Semaphore>,
+    last_session: AtomicU64,
+    thread: Option<JoinHandle<()>>,
+}
+
+enum Input {
+    /// The flag says whether the call took a place in the queue.
+    Call(Call, bool),
+    Attach(SessionId, Mailbox),
+    Wake,
+    Close(Option<oneshot::Sender<Result<()>>>),
+}
+
+impl Link {
+    pub async fn open(disk: Arc<dyn Disk>, settings: Arc<Settings>) -> Result<Self> {
+        let (inputs, queue) = mpsc::channel();
+        let (room, waker) = (Arc::new(Semaphore::new(QUEUE_LENGTH)), inputs.clone());
+        let machine = Machine {
+            disk,
+            clock: Arc::new(SystemClock(Instant::now())),
+            crew: Arc::new(Threads::spawn(move || drop(waker.send(Input::Wake)))?),
+            seed: uuid::Uuid::now_v7().as_u64_pair().1,
+        };
+        let (report, opened) = oneshot::channel();
+        let serving = Serving { queue, room: room.clone() };
+        let run = move || match Engine::open(machine, settings) {
+            Ok(engine) => {
+                let _ = report.send(Ok(()));
+                serving.run(engine);
+            }
+            Err(error) => drop(report.send(Err(error))),
+        };
+        let thread = thread::Builder::new().name("tapebus-engine".into()).spawn(run);
+        let thread = Some(thread.map_err(|error| Error::io("start a thread", error))?);
+        let link = Self { inputs, room, last_session: AtomicU64::new(0), thread };
+        opened.await.unwrap_or(Err(Error::Closed)).map(|()| link)
+    }
+
+    /// Queues a command. Commands are decided in the order that they are queued.
+    pub async fn send(&self, caller: Arc<Caller>, command: Command) -> PendingReply {
+        let (responder, answer) = oneshot::channel();
+        if let Ok(place) = self.room.acquire().await {
+            place.forget();
+            let _ = self
+                .inputs
+                .send(Input::Call(Call { caller, command, responder: Some(responder) }, true));
+        }
+        PendingReply(answer)
+    }
+
+    /// Queues a command whose answer nobody wants. It never waits, so it is only for commands
+    /// whose number leases and sessions already bound.
+    pub fn tell(&self, caller: Arc<Caller>, command: Command) {
+        let _ = self.inputs.send(Input::Call(Call { caller, command, responder: None }, false));
+    }
+
+    pub fn attach(&self, mailbox: Mailbox) -> SessionId {
+        let session = SessionId(self.last_session.fetch_add(1, Ordering::Relaxed));
+        let _ = self.inputs.send(Input::Attach(session, mailbox));
+        session
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        let (report, closed) = oneshot::channel();
+        let _ = self.inputs.send(Input::Close(Some(report)));
+        closed.await.unwrap_or(Ok(()))
+    }
+}
+
+impl Drop for Link {
+    /// Waits for the engine, so that the directory can be opened again at once.
+    fn drop(&mut self) {
+        let _ = self.inputs.send(Input::Close(None));
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// The answer to a command that is queued. Dropping it does not stop the command.
+pub struct PendingReply(oneshot::Receiver<Result<Reply>>);
+
+impl From<Result<Reply>> for PendingReply {
+    fn from(answer: Result<Reply>) -> Self {
+        let (responder, pending) = oneshot::channel();
+        let _ = responder.send(answer);
+        Self(pending)
+    }
+}
+
+impl Future for PendingReply {
+    type Output = Result<Reply>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(context).map(|answer| answer.unwrap_or(Err(Error::Closed)))
+    }
+}
+
+struct Serving {
+    queue: Receiver<Input>,
+    room: Arc<Semaphore>,
+}
+
+impl Serving {
+    fn run(self, mut engine: Engine) {
+        loop {
+            let mut next = match engine.turn() {
+                Some(sleep) => self.queue.recv_timeout(sleep),
+                None => self.queue.recv().map_err(RecvTimeoutError::from),
+            }
+            .ok();
+            let mut places = 0;
+            while let Some(input) = next {
+                match input {
+                    Input::Call(call, took_place) => {
+                        places += usize::from(took_place);
+                        engine.submit(call);
+                    }
+                    Input::Attach(session, mailbox) => engine.attach(session, mailbox),
+                    Input::Wake => {}
+                    Input::Close(report) => {
+                        let closed = engine.close();
+                        report.map(|report| report.send(closed));
+                        return;
+                    }
+                }
+                next = if engine.group_is_full() { None } else { self.queue.try_recv().ok() };
+            }
+            self.room.add_permits(places);
+        }
+    }
+}
+
+impl Drop for Serving {
+    /// Frees callers who wait for a place, even if the engine panicked.
+    fn drop(&mut self) {
+        self.room.close();
+    }
+}

@@ -1,0 +1,301 @@
+//! Joins the broker, the log and the index. It decides no rule of delivery.
+//!
+//! The engine itself is synchronous and takes its disk, clock and helpers as arguments, so the
+//! simulator runs the very code that [`Link`] runs on a thread.
+
+mod clock;
+mod crew;
+mod link;
+mod outbox;
+mod recover;
+mod space;
+mod storage;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use clock::Clock;
+pub(crate) use crew::{Crew, Job, Lane};
+pub(crate) use link::Link;
+pub use link::PendingReply;
+pub(crate) use outbox::{Mailbox, Responder};
+pub(crate) use recover::holds_a_bus;
+
+use self::clock::BusClock;
+use self::outbox::Outbox;
+use self::space::{Space, Tier};
+use self::storage::Storage;
+use crate::broker::{Answer, Broker, Turn};
+use crate::disk::Disk;
+use crate::message::{Caller, Command, Error, Now, Reply, Result, SessionId, Settings, Time};
+use crate::stored::Event;
+
+/// A group is committed once it is this large, so that its first caller is not kept waiting.
+const GROUP_BYTES: u64 = 4 << 20;
+const GROUP_STEPS: usize = 2048;
+/// How long events that nobody waits for, such as ACKs, wait for a sync to share.
+const LINGER: Duration = Duration::from_millis(1);
+/// A smaller change of the wall clock against bus time is not worth a record.
+const CLOCK_TOLERANCE_MICROS: u64 = 1_000_000;
+
+/// What the engine runs on.
+#[derive(Clone)]
+pub(crate) struct Machine {
+    pub disk: Arc<dyn Disk>,
+    pub clock: Arc<dyn Clock>,
+    pub crew: Arc<dyn Crew>,
+    pub seed: u64,
+}
+
+pub(crate) struct Call {
+    pub caller: Arc<Caller>,
+    pub command: Command,
+    /// `None` if nobody waits for the answer.
+    pub responder: Option<Responder>,
+}
+
+pub(crate) struct Engine {
+    settings: Arc<Settings>,
+    broker: Broker,
+    storage: Storage,
+    space: Space,
+    clock: BusClock,
+    outbox: Outbox,
+    /// Work in progress that waits for room on a full disk, in order.
+    parked: VecDeque<Call>,
+    /// When the oldest event that is not synced was recorded.
+    unsynced_since: Option<Time>,
+    /// When the last group was synced, until a marker vouches for it.
+    unmarked_since: Option<Time>,
+    stopped: Option<Arc<Error>>,
+    // Last, so that it is released after every file is closed.
+    _lock: Box<dyn Send + Sync>,
+}
+
+impl Engine {
+    pub fn open(machine: Machine, settings: Arc<Settings>) -> Result<Self> {
+        let lock = machine.disk.lock()?;
+        let (storage, ledger) = recover::recover(&machine, &settings)?;
+        let mut engine = Self {
+            clock: BusClock::resume(
+                machine.clock,
+                storage.last_time(),
+                ledger.totals().skew_micros,
+            ),
+            broker: Broker::new(ledger, settings.clone(), machine.seed),
+            space: Space::new(machine.crew, settings.clone()),
+            settings,
+            storage,
+            outbox: Outbox::default(),
+            parked: VecDeque::new(),
+            unsynced_since: None,
+            unmarked_since: None,
+            stopped: None,
+            _lock: lock,
+        };
+        let now = engine.now();
+        engine.decide(now, Broker::resume)?;
+        engine.commit(now)?;
+        Ok(engine)
+    }
+
+    /// Says where a session's deliveries go.
+    pub fn attach(&mut self, session: SessionId, mailbox: Mailbox) {
+        if self.stopped.is_none() {
+            self.outbox.attach(session, mailbox);
+        }
+    }
+
+    /// Decides a command. Its answer leaves in a later [`Engine::turn`], after the sync.
+    pub fn submit(&mut self, call: Call) {
+        if let Some(cause) = &self.stopped {
+            call.responder.map(|responder| responder.send(Err(Error::Stopped(cause.clone()))));
+        } else if let Err(cause) = self.execute(call) {
+            self.stop(cause);
+        }
+    }
+
+    pub fn group_is_full(&self) -> bool {
+        self.storage.log.unsynced_bytes() >= GROUP_BYTES || self.outbox.len() >= GROUP_STEPS
+    }
+
+    /// Does what is due, commits, and releases the answers. Returns how long the engine may sleep.
+    pub fn turn(&mut self) -> Option<Duration> {
+        if self.stopped.is_some() {
+            return None;
+        }
+        self.try_turn().unwrap_or_else(|cause| {
+            self.stop(cause);
+            None
+        })
+    }
+
+    /// Leaves the directory so that the next opening has nothing to recover.
+    pub fn close(mut self) -> Result<()> {
+        if let Some(cause) = self.stopped.clone() {
+            return Err(Error::Stopped(cause));
+        }
+        for call in self.parked.drain(..) {
+            call.responder.map(|responder| responder.send(Err(Error::DiskFull)));
+        }
+        let closed = self.try_close();
+        match &closed {
+            Ok(()) => self.outbox.abandon(|| Error::Closed),
+            Err(cause) => self.stop(cause.clone()),
+        }
+        closed
+    }
+
+    fn try_close(&mut self) -> Result<()> {
+        let now = self.now();
+        self.decide(now, |broker, turn| broker.shut_down(turn));
+        self.commit(now)?;
+        self.mark(now)?;
+        self.storage.checkpoint_now(self.broker.ledger())
+    }
+
+    fn execute(&mut self, mut call: Call) -> Result<()> {
+        let now = self.now();
+        if let Some((tier, bytes)) = space::needs(&mut call.command) {
+            let must_queue = tier == Tier::Progress && !self.parked.is_empty();
+            if must_queue || !self.space.ensure(&self.storage.log, now.time, tier, bytes)? {
+                match tier {
+                    Tier::Progress => self.parked.push_back(call),
+                    _ => drop(call.responder.map(|responder| responder.send(Err(Error::DiskFull)))),
+                }
+                return Ok(());
+            }
+        }
+        let (ticket, head) = (self.outbox.next_ticket(), self.storage.log.head());
+        let answer = self
+            .decide(now, |broker, turn| broker.handle(turn, &call.caller, ticket, call.command));
+        let (mut answer, failure) = match answer {
+            Ok(answer) => (answer, None),
+            Err(cause) if cause.is_storage_failure() => (Answer::Later, Some(cause)),
+            Err(refusal) => {
+                assert_eq!(head, self.storage.log.head(), "a refused command records nothing");
+                (Answer::Refused(refusal), None)
+            }
+        };
+        if let Answer::Now(Reply::Status(status)) = &mut answer {
+            status.problems.extend(self.space.problem(&self.storage.log));
+        }
+        self.outbox.hold(ticket, call.responder, answer);
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Lets the broker act. All that it records is one frame.
+    fn decide<T>(&mut self, now: Now, act: impl FnOnce(&mut Broker, &mut Turn) -> T) -> T {
+        self.storage.set_time(now.time);
+        let mut turn = Turn { now, tape: &mut self.storage, effects: self.outbox.effects() };
+        let decided = act(&mut self.broker, &mut turn);
+        turn.tape.end_frame();
+        decided
+    }
+
+    fn now(&mut self) -> Now {
+        let (now, stall) = self.clock.read();
+        self.broker.excuse_stall(stall);
+        now
+    }
+
+    fn try_turn(&mut self) -> Result<Option<Duration>> {
+        for call in std::mem::take(&mut self.parked) {
+            self.execute(call)?;
+        }
+        let now = self.now();
+        let mut steps = 0;
+        let mut is_halted = !self.parked.is_empty();
+        let has_more = loop {
+            is_halted =
+                is_halted || !self.space.ensure(&self.storage.log, now.time, Tier::Progress, 0)?;
+            if is_halted || !self.decide(now, Broker::step)? {
+                break false;
+            }
+            steps += 1;
+            if steps == GROUP_STEPS || self.group_is_full() {
+                break true;
+            }
+        };
+
+        if self.storage.log.unsynced_bytes() > 0 {
+            self.unsynced_since.get_or_insert(now.time);
+        }
+        let linger_ends = self.unsynced_since.map(|since| since + LINGER);
+        if self.outbox.len() > 0 || has_more || linger_ends.is_some_and(|end| end <= now.time) {
+            self.commit(now)?;
+        }
+        let marker_due = self.unmarked_since.map(|since| since + self.settings.marker_delay);
+        if marker_due.is_some_and(|due| due <= now.time) && self.unsynced_since.is_none() {
+            self.mark(now)?;
+        }
+        self.storage.tend_index(self.broker.ledger())?;
+        self.space.tend(&self.storage.log, now.time)?;
+
+        let now = self.now().time;
+        let deadlines = [
+            has_more.then_some(now),
+            self.broker.next_deadline().filter(|_| !is_halted),
+            self.unsynced_since
+                .map(|since| since + LINGER)
+                .or(self.unmarked_since.map(|since| since + self.settings.marker_delay)),
+            self.space.next_try(),
+        ];
+        let sleep = deadlines.into_iter().flatten().min().map(|deadline| deadline.since(now));
+        self.clock.expect(if is_halted { None } else { Some(sleep.unwrap_or(Duration::MAX)) });
+        Ok(sleep)
+    }
+
+    /// Append, sync, and only then let anything leave: no reply, no delivery, no read of the new state.
+    fn commit(&mut self, now: Now) -> Result<()> {
+        if self.storage.log.unsynced_bytes() > 0 {
+            if now.skew_micros.abs_diff(self.broker.ledger().totals().skew_micros)
+                > CLOCK_TOLERANCE_MICROS
+            {
+                self.decide(now, |broker, turn| {
+                    broker.emit(turn, Event::ClockMoved { skew_micros: now.skew_micros })
+                });
+            }
+            self.sync(now)?;
+            (self.unsynced_since, self.unmarked_since) = (None, Some(now.time));
+        }
+        self.outbox.release(&self.storage);
+        Ok(())
+    }
+
+    /// Vouches for the last group, so that damage to it cannot pass as a torn write.
+    fn mark(&mut self, now: Now) -> Result<()> {
+        if self.unmarked_since.take().is_some() {
+            self.storage.log.mark();
+            self.sync(now)?;
+        }
+        Ok(())
+    }
+
+    fn sync(&mut self, now: Now) -> Result<()> {
+        if !self.space.covers_head(&self.storage.log, now.time)? {
+            return Err(Error::DiskFull);
+        }
+        self.storage.log.commit()
+    }
+
+    /// The broker is now ahead of the disk, and a failed sync cannot be retried. Only recovery can
+    /// tell what is true.
+    fn stop(&mut self, cause: Error) {
+        tracing::error!(%cause, "the bus has stopped");
+        let cause = Arc::new(cause);
+        self.outbox.abandon(|| Error::OutcomeUnknown(cause.clone()));
+        for call in self.parked.drain(..) {
+            call.responder.map(|responder| responder.send(Err(Error::Stopped(cause.clone()))));
+        }
+        self.stopped = Some(cause);
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // No helper may touch the directory once the lock is gone.
+        self.storage.crew.finish_all();
+    }
+}

@@ -1,0 +1,89 @@
+use foldhash::HashMap;
+use tokio::sync::{mpsc, oneshot};
+
+use super::storage::Storage;
+use crate::broker::{Answer, Effect, Reading, Ticket};
+use crate::message::{Error, Push, Reply, Result, SessionId};
+
+pub(crate) type Responder = oneshot::Sender<Result<Reply>>;
+
+/// It needs no bound of its own: an agent is never sent more than its `max_concurrency`.
+pub(crate) type Mailbox = mpsc::UnboundedSender<Push>;
+
+/// All that waits for the next sync before it may leave.
+#[derive(Default)]
+pub(super) struct Outbox {
+    answers: Vec<(Responder, Result<Reply>)>,
+    readings: Vec<(Responder, Reading)>,
+    effects: Vec<Effect>,
+    /// Callers whom a later effect answers.
+    waiting: HashMap<Ticket, Responder>,
+    mailboxes: HashMap<SessionId, Mailbox>,
+    last_ticket: u64,
+}
+
+impl Outbox {
+    pub fn attach(&mut self, session: SessionId, mailbox: Mailbox) {
+        // A registration that was refused leaves its mailbox behind.
+        if self.mailboxes.len() == self.mailboxes.capacity() {
+            self.mailboxes.retain(|_, mailbox| !mailbox.is_closed());
+            self.mailboxes.reserve(self.mailboxes.len());
+        }
+        self.mailboxes.insert(session, mailbox);
+    }
+
+    pub fn next_ticket(&mut self) -> Ticket {
+        self.last_ticket += 1;
+        Ticket(self.last_ticket)
+    }
+
+    pub fn effects(&mut self) -> &mut Vec<Effect> {
+        &mut self.effects
+    }
+
+    /// How many things the next sync would let go.
+    pub fn len(&self) -> usize {
+        self.answers.len() + self.readings.len() + self.effects.len()
+    }
+
+    pub fn hold(&mut self, ticket: Ticket, responder: Option<Responder>, answer: Answer) {
+        let Some(responder) = responder else { return };
+        match answer {
+            Answer::Now(reply) => self.answers.push((responder, Ok(reply))),
+            Answer::Refused(error) => self.answers.push((responder, Err(error))),
+            Answer::Read(reading) => self.readings.push((responder, reading)),
+            Answer::Later => drop(self.waiting.insert(ticket, responder)),
+        }
+    }
+
+    /// A caller who has gone away needs no answer, so a failed send is no error.
+    pub fn release(&mut self, storage: &Storage) {
+        for (responder, answer) in self.answers.drain(..) {
+            let _ = responder.send(answer);
+        }
+        for effect in self.effects.drain(..) {
+            match effect {
+                Effect::Reply(ticket, answer) => {
+                    drop(self.waiting.remove(&ticket).map(|responder| responder.send(answer)))
+                }
+                Effect::Push(session, push) => {
+                    drop(self.mailboxes.get(&session).map(|mailbox| mailbox.send(push)))
+                }
+                Effect::HangUp(session) => drop(self.mailboxes.remove(&session)),
+            }
+        }
+        for (responder, reading) in self.readings.drain(..) {
+            storage.read_beside(move |contents| drop(responder.send(reading(contents))));
+        }
+    }
+
+    /// Gives every caller an error in place of an answer, and ends every session.
+    pub fn abandon(&mut self, error: impl Fn() -> Error) {
+        let Self { answers, readings, waiting, .. } = std::mem::take(self);
+        let held = answers
+            .into_iter()
+            .map(|(responder, _)| responder)
+            .chain(readings.into_iter().map(|(responder, _)| responder));
+        held.chain(waiting.into_values()).for_each(|responder| drop(responder.send(Err(error()))));
+    }
+}

@@ -1,0 +1,208 @@
+//! The redb checkpoint, and look-ups in history. It holds nothing that the log cannot rebuild.
+//!
+//! Changes gather in memory, in layers. A checkpoint writes the frozen layers on another thread,
+//! and only then are they dropped, so a look-up always sees all that was applied.
+
+mod checkpoint;
+mod ids;
+mod pages;
+mod store;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use redb::{ReadableDatabase, ReadableTable};
+
+pub(crate) use checkpoint::{Mark, Written};
+pub(crate) use store::{FILE, IndexError};
+
+use self::checkpoint::{Frozen, Header};
+use self::ids::Ids;
+use self::store::{FINISHED, ROWS, Store, decoded};
+use crate::broker::{Archive, Ledger};
+use crate::disk::Disk;
+use crate::message::{Key, Seq, Settings};
+use crate::stored::{Entry, Row, RowKey, encode, encode_into};
+
+type Result<T> = std::result::Result<T, IndexError>;
+
+pub(crate) struct Index {
+    store: Arc<Store>,
+    /// How much of the log the file covers. With `None` there is nothing in it to read.
+    written: Option<Mark>,
+    /// Oldest first. There are several only while checkpoints fail.
+    frozen: Vec<Frozen>,
+    open: Layer,
+    ids: Ids,
+}
+
+/// Changes that are not in the file yet. `None` is a removal.
+#[derive(Default)]
+struct Layer {
+    /// Where in `encoded` each entry lies.
+    finished: BTreeMap<Seq, Option<Range<usize>>>,
+    encoded: Vec<u8>,
+    ids: Vec<(Key, Seq)>,
+    rows: BTreeMap<RowKey, Option<Row>>,
+}
+
+impl Layer {
+    fn entry(&self, place: &Option<Range<usize>>) -> Result<Option<Entry>> {
+        place.clone().map(|place| decoded(&self.encoded[place])).transpose()
+    }
+}
+
+impl Index {
+    /// An index that covers nothing yet. Its first checkpoint replaces whatever file is there.
+    pub fn empty(disk: Arc<dyn Disk>, settings: &Settings) -> Self {
+        Self {
+            store: Arc::new(Store::fresh(disk, settings.index_cache_bytes)),
+            written: None,
+            frozen: Vec::new(),
+            open: Layer::default(),
+            ids: Ids::new(settings.ids_per_generation as usize),
+        }
+    }
+
+    /// Opens the file, and loads the state that belongs in memory.
+    pub fn load(disk: Arc<dyn Disk>, settings: &Settings) -> Result<Option<(Self, Ledger)>> {
+        let Some(store) = Store::existing(disk.clone(), settings.index_cache_bytes)? else {
+            return Ok(None);
+        };
+        let loaded = store.with(|database| {
+            let reading = database.begin_read()?;
+            let Some(header) = Header::read(&reading)? else { return Ok(None) };
+            let ids = Ids::load(&reading, settings.ids_per_generation as usize)?;
+            Ok(Some((header.mark, ids, checkpoint::load_ledger(&reading, header)?)))
+        })?;
+        Ok(loaded.map(|(mark, ids, ledger)| {
+            (
+                Self {
+                    store: Arc::new(store),
+                    written: Some(mark),
+                    ids,
+                    ..Self::empty(disk, settings)
+                },
+                ledger,
+            )
+        }))
+    }
+
+    pub fn written(&self) -> Option<Mark> {
+        self.written
+    }
+
+    /// Lets go of the file, so that a rebuilt index can take its place.
+    pub fn close(&self) {
+        self.store.close();
+    }
+
+    /// Takes over what `old` holds in memory. This index must cover just what `old`'s file did.
+    pub fn succeed(&mut self, old: Self) {
+        for layer in old.frozen.iter().map(|frozen| &*frozen.layer).chain([&old.open]) {
+            layer.ids.iter().for_each(|(id, seq)| self.ids.insert(*id, *seq));
+        }
+        self.frozen.extend(old.frozen.into_iter().map(Frozen::unsealed));
+        self.open = old.open;
+    }
+
+    /// Newest first.
+    fn layers(&self) -> impl DoubleEndedIterator<Item = &Layer> {
+        [&self.open].into_iter().chain(self.frozen.iter().rev().map(|frozen| &*frozen.layer))
+    }
+
+    fn read<T: Default>(&self, read: impl Fn(&redb::ReadTransaction) -> Result<T>) -> Result<T> {
+        match self.written {
+            Some(_) => self.store.with(|database| read(&database.begin_read()?)),
+            None => Ok(T::default()),
+        }
+    }
+
+    pub fn finished(&self, seq: Seq) -> Result<Option<Entry>> {
+        match self.layers().find_map(|layer| Some((layer, layer.finished.get(&seq)?))) {
+            Some((layer, place)) => layer.entry(place),
+            None => self.read(|reading| {
+                reading
+                    .open_table(FINISHED)?
+                    .get(seq.0)?
+                    .map(|row| decoded(row.value()))
+                    .transpose()
+            }),
+        }
+    }
+
+    /// The id tables only suggest; the entry itself says whether it has the id.
+    pub fn finished_by_id(&self, id: Key) -> Result<Option<Entry>> {
+        let mut candidates: Vec<Seq> = self.ids.recent(id).into_iter().collect();
+        candidates.extend(self.frozen.iter().filter_map(|frozen| frozen.sealed_id(id)));
+        for generation in self.ids.generations_with(id) {
+            candidates.extend(self.read(|reading| generation.find(reading, id))?);
+        }
+        for seq in candidates {
+            if let Some(entry) = self.finished(seq)?.filter(|entry| entry.id == id) {
+                return Ok(Some(entry));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn finished_after(&self, after: Seq, limit: usize) -> Result<Vec<Entry>> {
+        // Each source gives its first `limit` that no newer one overrides, so the first `limit` of
+        // all are among them.
+        let is_overridden = |seq: Seq, newer: usize| {
+            self.layers().take(newer).any(|layer| layer.finished.contains_key(&seq))
+        };
+        let mut entries = self.read(|reading| {
+            let mut entries: Vec<Entry> = Vec::new();
+            for row in reading.open_table(FINISHED)?.range(after.next().0..)? {
+                let (seq, row) = row?;
+                if entries.len() == limit {
+                    break;
+                } else if !is_overridden(Seq(seq.value()), usize::MAX) {
+                    entries.push(decoded(row.value())?);
+                }
+            }
+            Ok(entries)
+        })?;
+        for (newer, layer) in self.layers().enumerate() {
+            let held = layer.finished.range(after.next()..);
+            for (_, place) in held
+                .filter(|(seq, place)| place.is_some() && !is_overridden(**seq, newer))
+                .take(limit)
+            {
+                entries.extend(layer.entry(place)?);
+            }
+        }
+        entries.sort_by_key(|entry| entry.seq);
+        entries.truncate(limit);
+        Ok(entries)
+    }
+
+    pub fn row(&self, key: &RowKey) -> Result<Option<Row>> {
+        match self.layers().find_map(|layer| layer.rows.get(key)) {
+            Some(row) => Ok(row.clone()),
+            None => self.read(|reading| {
+                reading
+                    .open_table(ROWS)?
+                    .get(&*encode(key))?
+                    .map(|row| decoded(row.value()))
+                    .transpose()
+            }),
+        }
+    }
+}
+
+impl Archive for Index {
+    fn put_finished(&mut self, entry: &Entry) {
+        let start = self.open.encoded.len();
+        encode_into(entry, &mut self.open.encoded);
+        self.open.finished.insert(entry.seq, Some(start..self.open.encoded.len()));
+        self.open.ids.push((entry.id, entry.seq));
+        self.ids.insert(entry.id, entry.seq);
+    }
+
+    fn put_row(&mut self, key: RowKey, row: Option<Row>) {
+        self.open.rows.insert(key, row);
+    }
+}

@@ -1,0 +1,63 @@
+//! An embedded, durable message bus for teams of LLM agents.
+//!
+//! A call returns only once its change would survive a power cut. All that passes through is on
+//! tape, so a crashed task resumes without repeating its finished steps, and last week's traffic is
+//! a regression test for this week's agent.
+//!
+//! ```
+//! use tapebus::{Agent, Bus, Delivery, Message, json};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let directory = tempfile::tempdir()?;
+//! let bus = Bus::open(&directory).await?;
+//! let greeter = Agent::new("greeter").capability("greet").handle(|task: Delivery| async move {
+//!     let name: String = task.payload()?;
+//!     Ok(json!(format!("Hello, {name}!")))
+//! });
+//! tokio::spawn(greeter.run(bus.clone()));
+//!
+//! let greeting = bus.request(Message::to("greet", json!("tides"))).await?;
+//! assert_eq!(greeting.parse::<String>()?, "Hello, tides!");
+//! # bus.close().await?; Ok(()) }
+//! ```
+
+// Some of the vocabulary serves only the optional features.
+#![cfg_attr(not(feature = "replay"), allow(dead_code, unused_imports))]
+
+// Each module imports only from those above it.
+mod message;
+
+mod stored;
+
+mod disk;
+
+mod log;
+
+mod broker;
+
+mod index;
+
+mod engine;
+
+mod bus;
+
+mod agent;
+
+#[cfg(feature = "process")]
+pub mod session;
+
+#[cfg(feature = "replay")]
+pub mod corpus;
+
+#[cfg(feature = "replay")]
+pub mod replay;
+
+#[cfg(test)]
+mod sim;
+
+pub use agent::{Agent, Until};
+pub use bus::{Builder, Bus, Delivery, Inbox, Incoming, Interceptor, Scan};
+pub use engine::PendingReply;
+pub use jiff::Timestamp;
+pub use message::*;
+pub use serde_json::json;

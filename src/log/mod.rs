@@ -1,0 +1,23 @@
+//! The append-only log: one stream of checksummed frames, cut into segment files.
+//!
+//! It knows nothing of what a frame means.
+
+mod frame;
+mod recovery;
+mod scanner;
+mod segment;
+mod segments;
+mod writer;
+
+pub(crate) use frame::Frame;
+pub(crate) use recovery::{Recovery, Stop, TORN_PREFIX};
+pub(crate) use scanner::Scanner;
+pub(crate) use segment::DIRECTORY;
+pub(crate) use segments::Segments;
+pub(crate) use writer::Log;
+
+/// A byte's place in the stream. Addresses only grow, and are never reused.
+pub(crate) type Address = u64;
+
+/// Where a new log starts. In the first segment, an address is then also a file offset.
+pub(crate) const FIRST_ADDRESS: Address = segment::HEADER_BYTES;

@@ -1,0 +1,103 @@
+//! One file of the log: a header block, then a stretch of the stream, zeroed ahead of need.
+//!
+//! ```text
+//! 0     8    "tapebus\n"
+//! 8     u32  format version
+//! 12    u32  CRC-32 of the rest of the block
+//! 16    u64  the log's salt
+//! 24    u64  the address of the segment's first byte, which is also its name, in hex
+//! 32    u64  how many bytes of the stream it holds
+//! 4096       the stream
+//! ```
+//!
+//! The first 16 bytes mean the same in every format, so that any release can refuse a later one.
+
+use std::io;
+
+use super::Address;
+use crate::disk::{Disk, File};
+
+pub(crate) const DIRECTORY: &str = "log";
+pub(super) const PREPARING: &str = "log/preparing.tmp";
+pub(super) const HEADER_BYTES: u64 = 4096;
+pub(super) const FORMAT: u32 = 1;
+const MAGIC: &[u8; 8] = b"tapebus\n";
+
+/// Larger writes make the kernel cache the file in larger units, which slows each small sync.
+pub(super) static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Segment {
+    pub salt: u64,
+    pub base: Address,
+    pub capacity: u64,
+}
+
+pub(super) enum Unreadable {
+    Damaged,
+    Format(u32),
+}
+
+pub(super) fn path(base: Address) -> String {
+    format!("{DIRECTORY}/{base:016x}.seg")
+}
+
+pub(super) fn base_of(name: &str) -> Option<Address> {
+    let digits = name.strip_suffix(".seg").filter(|digits| digits.len() == 16)?;
+    Address::from_str_radix(digits, 16).ok().filter(|base| *base < 1 << 62)
+}
+
+impl Segment {
+    pub fn encode(self) -> Vec<u8> {
+        let mut block = [&MAGIC[..], &FORMAT.to_le_bytes(), &[0; 4]].concat();
+        block.extend([self.salt, self.base, self.capacity].map(u64::to_le_bytes).as_flattened());
+        block.resize(HEADER_BYTES as usize, 0);
+        let crc = checksum(&block);
+        block[12..16].copy_from_slice(&crc.to_le_bytes());
+        block
+    }
+
+    pub fn decode(block: &[u8; HEADER_BYTES as usize]) -> Result<Self, Unreadable> {
+        let word = |at| u32::from_le_bytes(std::array::from_fn(|index| block[at + index]));
+        let long = |at| u64::from_le_bytes(std::array::from_fn(|index| block[at + index]));
+        if !block.starts_with(MAGIC) || word(12) != checksum(block) {
+            return Err(Unreadable::Damaged);
+        }
+        match word(8) {
+            FORMAT => Ok(Self { salt: long(16), base: long(24), capacity: long(32) }),
+            other => Err(Unreadable::Format(other)),
+        }
+    }
+
+    /// Makes the file, durably and under its final name only once it is whole.
+    ///
+    /// Real zeros mean that a commit changes no metadata, which halves the cost of its sync, and
+    /// that a full disk is met here instead.
+    pub fn create(self, disk: &dyn Disk) -> io::Result<()> {
+        let written = disk.create(PREPARING).and_then(|file| {
+            file.write_all_at(&self.encode(), 0)?;
+            write_zeros(&*file, HEADER_BYTES, self.capacity)?;
+            file.sync()
+        });
+        if written.is_err() {
+            // It may hold the last of the disk.
+            let _ = disk.remove(PREPARING);
+        }
+        written?;
+        disk.rename(PREPARING, &path(self.base))?;
+        disk.sync_directory(DIRECTORY)
+    }
+}
+
+fn write_zeros(file: &dyn File, offset: u64, length: u64) -> io::Result<()> {
+    (0..length).step_by(ZEROS.len()).try_for_each(|done| {
+        file.write_all_at(&ZEROS[..ZEROS.len().min((length - done) as usize)], offset + done)
+    })
+}
+
+fn checksum(block: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&block[..12]);
+    hasher.update(&block[16..]);
+    hasher.finalize()
+}

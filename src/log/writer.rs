@@ -1,0 +1,130 @@
+use std::borrow::Cow;
+use std::mem;
+use std::sync::Arc;
+
+use super::frame::{self, Header};
+use super::{Address, Segments};
+use crate::message::Result;
+
+/// The head of the log. Frames gather in memory, and one write and one sync commit them all.
+pub(crate) struct Log {
+    segments: Arc<Segments>,
+    /// All before this address is on disk.
+    synced: Address,
+    /// The newest bytes: some that are synced, then the group that is not.
+    newest: Stretch,
+    /// The bytes before those. The two swap when `newest` is full, so a steady load allocates nothing.
+    older: Stretch,
+    stretch_bytes: usize,
+    /// Where the frame that is being built starts.
+    open_frame: Option<Address>,
+}
+
+#[derive(Default)]
+struct Stretch {
+    start: Address,
+    bytes: Vec<u8>,
+}
+
+impl Stretch {
+    fn get(&self, address: Address, length: usize) -> Option<&[u8]> {
+        self.bytes.get(address.checked_sub(self.start)? as usize..)?.get(..length)
+    }
+}
+
+impl Log {
+    pub(super) fn new(segments: Arc<Segments>, end: Address, cache_bytes: u64) -> Self {
+        Self {
+            segments,
+            synced: end,
+            newest: Stretch { start: end, bytes: Vec::new() },
+            older: Stretch::default(),
+            stretch_bytes: (cache_bytes / 2) as usize,
+            open_frame: None,
+        }
+    }
+
+    pub fn segments(&self) -> &Arc<Segments> {
+        &self.segments
+    }
+
+    pub fn synced(&self) -> Address {
+        self.synced
+    }
+
+    /// Where the next byte goes.
+    pub fn head(&self) -> Address {
+        self.newest.start + self.newest.bytes.len() as u64
+    }
+
+    pub fn unsynced_bytes(&self) -> u64 {
+        self.head() - self.synced
+    }
+
+    /// The address of the open frame's body, if a frame is open.
+    pub fn body_address(&self) -> Option<Address> {
+        self.open_frame.map(|start| start + frame::HEADER_BYTES as u64)
+    }
+
+    /// The buffer to append the open frame's body to. Opens a frame if none is open.
+    pub fn body(&mut self) -> &mut Vec<u8> {
+        if self.open_frame.is_none() {
+            self.open_frame = Some(self.head());
+            self.newest.bytes.extend([0; frame::HEADER_BYTES]);
+        }
+        &mut self.newest.bytes
+    }
+
+    /// Closes the open frame, if there is one, and returns its address.
+    pub fn end_frame(&mut self) -> Option<Address> {
+        let address = self.open_frame.take()?;
+        let frame = &mut self.newest.bytes[(address - self.newest.start) as usize..];
+        let (header, body) = frame.split_at_mut(frame::HEADER_BYTES);
+        header
+            .copy_from_slice(&Header::of(body, self.synced).encode(self.segments.salt(), address));
+        Some(address)
+    }
+
+    /// Adds a frame that only proves that all before it was synced.
+    pub fn mark(&mut self) {
+        self.body();
+        self.end_frame();
+    }
+
+    /// Returns once every closed frame would survive a power cut.
+    ///
+    /// After an error the log must not be used again: the kernel may have dropped the pages, so
+    /// that a second sync would succeed falsely.
+    pub fn commit(&mut self) -> Result<()> {
+        let head = self.head();
+        assert!(self.open_frame.is_none(), "a frame is committed whole");
+        assert!(head <= self.segments.writable_end(), "space is prepared before it is written");
+        let group = &self.newest.bytes[(self.synced - self.newest.start) as usize..];
+        self.segments.write(self.synced, group)?;
+        self.segments.sync(self.synced..head)?;
+        self.synced = head;
+        if self.newest.bytes.len() >= self.stretch_bytes {
+            self.start_stretch();
+        }
+        Ok(())
+    }
+
+    fn start_stretch(&mut self) {
+        mem::swap(&mut self.newest, &mut self.older);
+        self.newest.start = self.synced;
+        self.newest.bytes.clear();
+        self.newest.bytes.shrink_to(2 * self.stretch_bytes);
+    }
+
+    /// Reads bytes that were appended, whether or not they are synced yet.
+    pub fn read(&self, address: Address, length: usize) -> Result<Cow<'_, [u8]>> {
+        if let Some(cached) =
+            self.newest.get(address, length).or_else(|| self.older.get(address, length))
+        {
+            return Ok(Cow::Borrowed(cached));
+        }
+        let mut bytes = vec![0; length];
+        self.segments.read(address, &mut bytes)?;
+        Ok(Cow::Owned(bytes))
+    }
+}

@@ -1,0 +1,293 @@
+use std::fmt::Display;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::parse::or_default;
+use super::{
+    Context, ContextChange, DeadLetter, Json, LeaseId, Message, Page, Published, Receipt,
+    Registration, Report, Seq, Status,
+};
+
+/// Everything that can be asked of the bus. Each front end turns its input into these, and each
+/// is a frame of the session protocol.
+///
+/// The methods of [`Bus`](crate::Bus) and [`Delivery`](crate::Delivery) of the same names describe
+/// them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Command {
+    Publish {
+        message: Box<Message>,
+        lease: Option<LeaseId>,
+    },
+    PublishAll {
+        messages: Vec<Message>,
+    },
+    Request {
+        message: Box<Message>,
+        lease: Option<LeaseId>,
+        timeout_seconds: Option<f64>,
+    },
+    Outcome {
+        id: String,
+        timeout_seconds: Option<f64>,
+    },
+    Register(Box<Registration>),
+    Heartbeat {
+        state: Option<Json>,
+    },
+    Drained {},
+    Leave {
+        /// Why the agent's process died, if it did.
+        crash: Option<String>,
+    },
+    Ack {
+        lease: LeaseId,
+        stage: Ack,
+    },
+    Extend {
+        lease: LeaseId,
+        seconds: Option<f64>,
+        progress: Option<Json>,
+    },
+    Complete {
+        lease: LeaseId,
+        #[serde(default)]
+        result: Json,
+        #[serde(default, deserialize_with = "or_default")]
+        send: Vec<Message>,
+        context: Option<ContextChange>,
+    },
+    Fail {
+        lease: LeaseId,
+        error: String,
+        retry: Option<bool>,
+        unavailable: Option<bool>,
+        retry_after_seconds: Option<f64>,
+        state: Option<Json>,
+    },
+    Context {
+        lease: LeaseId,
+    },
+    ReadContext {
+        conversation_id: String,
+        snapshot_version: Option<u64>,
+    },
+    WriteContext {
+        conversation_id: String,
+        expected_version: u64,
+        change: ContextChange,
+        /// The new version's number, where it is to skip some.
+        as_version: Option<u64>,
+    },
+    Show {
+        id: String,
+    },
+    List {
+        #[serde(default)]
+        select: Selection,
+        #[serde(default)]
+        after: Seq,
+    },
+    Status {},
+    Cancel {
+        id: String,
+    },
+    CancelTrace {
+        trace_id: String,
+    },
+    DeadLetter {
+        id: String,
+    },
+    Redrive {
+        id: String,
+    },
+    Discard {
+        id: String,
+    },
+}
+
+/// The answer to a [`Command`].
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Reply {
+    Done,
+    Receipt(Receipt),
+    Published(Published),
+    Result(Json),
+    Number(u64),
+    Context(Option<Context>),
+    Report(Box<Report>),
+    Page(Page),
+    DeadLetter(Box<DeadLetter>),
+    Status(Status),
+}
+
+/// What the bus sends an agent unasked.
+#[derive(Debug)]
+pub(crate) enum Push {
+    Deliver {
+        lease: LeaseId,
+        attempt: u32,
+        message: Box<Message>,
+    },
+    /// The lease is lost, so its handler may as well stop.
+    Cancel {
+        lease: LeaseId,
+        reason: &'static str,
+    },
+}
+
+/// How far an attempt has come. The third ACK is the completion.
+// The order of variants is part of the stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ack {
+    /// The message reached the agent.
+    Received,
+    /// The agent understood it, and the handler is starting.
+    Accepted,
+}
+
+/// Which messages a listing covers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Selection {
+    /// All that the bus holds.
+    #[default]
+    All,
+    /// Dead letters.
+    Dead,
+}
+
+/// What a handler ends with. All of it is stored together, or none.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The result.
+    pub result: Json,
+    /// Follow-up messages.
+    pub send: Vec<Message>,
+    /// The conversation's next version, made against the one that the message pinned.
+    pub context: Option<ContextChange>,
+}
+
+impl Completion {
+    /// A completion with only a result.
+    pub fn new(result: impl Into<Json>) -> Self {
+        Self { result: result.into(), send: Vec::new(), context: None }
+    }
+
+    /// Adds a follow-up message.
+    pub fn send(mut self, message: Message) -> Self {
+        self.send.push(message);
+        self
+    }
+
+    /// Changes the conversation's state.
+    pub fn context(self, change: ContextChange) -> Self {
+        Self { context: Some(change), ..self }
+    }
+
+    pub(crate) fn content_bytes(&self) -> usize {
+        let sent: usize = self.send.iter().map(Message::content_bytes).sum();
+        self.result.size() + sent + self.context.as_ref().map_or(0, |change| change.json().size())
+    }
+}
+
+impl From<Json> for Completion {
+    fn from(result: Json) -> Self {
+        Self::new(result)
+    }
+}
+
+impl From<serde_json::Value> for Completion {
+    fn from(result: serde_json::Value) -> Self {
+        Self::new(result)
+    }
+}
+
+/// Why an attempt failed. Any error converts to one that is retried, so `?` works in a handler.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Failure {
+    /// What went wrong.
+    pub error: String,
+    /// Whether another attempt could help. If not, the message is dead at once.
+    pub retry: bool,
+    /// Whether something that the agent depends on is down. That costs no attempt.
+    pub unavailable: bool,
+    /// The least time to wait before the next attempt.
+    pub retry_after: Option<Duration>,
+    /// The agent's state, for the dead letter.
+    pub state: Option<Json>,
+}
+
+impl Failure {
+    /// A failure that is retried.
+    pub fn new(error: impl Display) -> Self {
+        let error = error.to_string();
+        Self { error, retry: true, unavailable: false, retry_after: None, state: None }
+    }
+
+    /// A failure that no retry would mend.
+    pub fn permanent(error: impl Display) -> Self {
+        Self { retry: false, ..Self::new(error) }
+    }
+
+    /// An outage, such as no connection, a 429 or a 5xx.
+    pub fn unavailable(error: impl Display) -> Self {
+        Self { unavailable: true, ..Self::new(error) }
+    }
+
+    /// Sets the least time to wait, as a `Retry-After` header gives it.
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { retry_after: Some(wait), ..self }
+    }
+
+    /// Attaches the agent's state.
+    pub fn state(self, state: impl Into<Json>) -> Self {
+        Self { state: Some(state.into()), ..self }
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        let causes = std::iter::successors(error.source(), |cause| cause.source());
+        Self::new(causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}")))
+    }
+}
+
+impl Command {
+    pub(crate) fn complete(lease: LeaseId, completion: Completion) -> Self {
+        let Completion { result, send, context } = completion;
+        Self::Complete { lease, result, send, context }
+    }
+
+    pub(crate) fn fail(lease: LeaseId, failure: Failure) -> Self {
+        Self::Fail {
+            lease,
+            error: failure.error,
+            retry: Some(failure.retry),
+            unavailable: Some(failure.unavailable),
+            retry_after_seconds: failure.retry_after.map(|wait| wait.as_secs_f64()),
+            state: failure.state,
+        }
+    }
+
+    /// The messages that the command sends.
+    pub(crate) fn outgoing(&mut self) -> &mut [Message] {
+        match self {
+            Self::Publish { message, .. } | Self::Request { message, .. } => {
+                std::slice::from_mut(message)
+            }
+            Self::PublishAll { messages } | Self::Complete { send: messages, .. } => messages,
+            _ => &mut [],
+        }
+    }
+}

@@ -1,0 +1,186 @@
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+use super::parse::{if_readable, or_default};
+use super::{ContextRef, Json, Seq, Target};
+
+/// The message types that the bus knows. Any other word is the user's own.
+pub mod kind {
+    /// Work to do. This is the default.
+    pub const TASK_REQUEST: &str = "task_request";
+    /// The result of a message that had a `reply_to`.
+    pub const TASK_RESPONSE: &str = "task_response";
+    /// Something happened.
+    pub const EVENT_NOTIFY: &str = "event_notify";
+    /// A call to a tool.
+    pub const TOOL_CALL: &str = "tool_call";
+    /// Why a message that had a `reply_to` is dead or cancelled.
+    pub const ERROR: &str = "error";
+    /// A sign of life.
+    pub const HEARTBEAT: &str = "heartbeat";
+    /// An admin's instruction.
+    pub const CONTROL_SIGNAL: &str = "control_signal";
+}
+
+/// A payload and its envelope.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a message, which is an object with a `target`")]
+#[non_exhaustive]
+pub struct Message {
+    /// The idempotency key. Left empty, it becomes a UUIDv7, or in a handler an id derived from
+    /// the call.
+    #[serde(default, deserialize_with = "given_id", skip_serializing_if = "String::is_empty")]
+    pub id: String,
+    /// One of [`kind`], or the user's own word.
+    #[serde(rename = "type", default = "default_kind", deserialize_with = "given_kind")]
+    pub kind: Cow<'static, str>,
+    /// Who should receive it.
+    pub target: Target,
+    /// The sender. An agent's messages carry its own name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// The whole task. It defaults to the parent's, or else to the message's own id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace_id: Option<String>,
+    /// The message whose handler sent this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent_id: Option<String>,
+    /// Set by the bus.
+    #[serde(default, deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub seq: Option<Seq>,
+    /// Set by the bus.
+    #[serde(default, deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub created_at: Option<Timestamp>,
+    /// 0 to 9, higher first. Waiting raises it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u8>,
+    /// Time for one attempt, from its delivery.
+    #[serde(serialize_with = "plain_number", skip_serializing_if = "Option::is_none")]
+    pub ttl_seconds: Option<f64>,
+    /// Attempts after the first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_retries: Option<u32>,
+    /// Not delivered before this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deliver_at: Option<Timestamp>,
+    /// Dead if not begun by this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Timestamp>,
+    /// Messages with one key are handled one at a time, in order.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order_key: Option<String>,
+    /// Gets the outcome, as a `task_response` or an `error`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply_to: Option<Target>,
+    /// The conversation state that the handler works from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context_ref: Option<ContextRef>,
+    /// The user's labels, for filters.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "BTreeMap::is_empty")]
+    pub tags: BTreeMap<String, String>,
+    /// Carried along, uninterpreted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub meta: Option<Json>,
+    /// The content.
+    #[serde(default)]
+    pub payload: Json,
+}
+
+impl Message {
+    /// A `task_request` with every other field at its default.
+    pub fn new(target: Target, payload: impl Into<Json>) -> Self {
+        Self {
+            id: String::new(),
+            kind: default_kind(),
+            target,
+            source: None,
+            trace_id: None,
+            parent_id: None,
+            seq: None,
+            created_at: None,
+            priority: None,
+            ttl_seconds: None,
+            max_retries: None,
+            deliver_at: None,
+            expires_at: None,
+            order_key: None,
+            reply_to: None,
+            context_ref: None,
+            tags: BTreeMap::new(),
+            meta: None,
+            payload: payload.into(),
+        }
+    }
+
+    /// A `task_request` for whoever offers `capability`.
+    pub fn to(capability: impl Into<String>, payload: impl Into<Json>) -> Self {
+        Self::new(Target::capability(capability), payload)
+    }
+
+    /// Sets the id, which makes publishing safe to repeat.
+    pub fn with_id(self, id: impl Into<String>) -> Self {
+        Self { id: id.into(), ..self }
+    }
+
+    /// Sets the type.
+    pub fn with_kind(self, kind: impl Into<Cow<'static, str>>) -> Self {
+        Self { kind: kind.into(), ..self }
+    }
+
+    /// Has the handler work from this conversation's latest state.
+    pub fn in_conversation(self, conversation_id: impl Into<String>) -> Self {
+        let context =
+            ContextRef { conversation_id: conversation_id.into(), snapshot_version: None };
+        Self { context_ref: Some(context), ..self }
+    }
+
+    /// The first of type, target and payload in which two messages differ.
+    pub(crate) fn differs_in(&self, other: &Self) -> Option<&'static str> {
+        if self.kind != other.kind {
+            Some("type")
+        } else if self.target != other.target {
+            Some("target")
+        } else {
+            (!self.payload.same_value(&other.payload)).then_some("payload")
+        }
+    }
+
+    /// The bytes in the parts that can be large.
+    pub(crate) fn content_bytes(&self) -> usize {
+        self.payload.size() + self.annotation_bytes()
+    }
+
+    pub(super) fn annotation_bytes(&self) -> usize {
+        let tags: usize = self.tags.iter().map(|(name, value)| name.len() + value.len()).sum();
+        tags + self.meta.as_ref().map_or(0, Json::size)
+    }
+}
+
+fn default_kind() -> Cow<'static, str> {
+    Cow::Borrowed(kind::TASK_REQUEST)
+}
+
+fn given_kind<'de, D: Deserializer<'de>>(input: D) -> Result<Cow<'static, str>, D::Error> {
+    Ok(Option::<String>::deserialize(input)?.map_or_else(default_kind, Cow::Owned))
+}
+
+/// An empty id is most likely an unset variable, and a fresh id would silently undo idempotency.
+fn given_id<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    match Option::<String>::deserialize(input)? {
+        Some(id) if id.is_empty() => {
+            Err(de::Error::custom("cannot be empty; leave it out instead"))
+        }
+        id => Ok(id.unwrap_or_default()),
+    }
+}
+
+/// Writes 30 as `30`, not `30.0`.
+fn plain_number<S: serde::Serializer>(value: &Option<f64>, out: S) -> Result<S::Ok, S::Error> {
+    match *value {
+        Some(number) if number == (number as u64) as f64 => out.serialize_u64(number as u64),
+        other => other.serialize(out),
+    }
+}

@@ -1,0 +1,290 @@
+use std::fmt::{self, Write};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::de::{self, DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
+use serde_json::value::RawValue;
+
+use super::{Error, Result, from_json};
+
+/// A JSON value, kept as text so that key order and number spelling come back as sent.
+///
+/// Only white space between tokens is dropped. Clones share the text. `==` compares that text;
+/// [`Json::same_value`] compares meaning.
+#[derive(Clone)]
+pub struct Json {
+    text: Arc<str>,
+    depth: u32,
+}
+
+impl Json {
+    /// Below this depth, values are compared as text, so that recursion stays bounded.
+    pub(crate) const DEEPEST_INSPECTED: usize = 128;
+
+    /// Serializes a value.
+    pub fn new(value: &impl Serialize) -> Result<Self> {
+        let text =
+            serde_json::to_string(value).map_err(|error| Error::Invalid(error.to_string()))?;
+        Ok(Self::compact(&text))
+    }
+
+    /// The JSON text, on one line.
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// Deserializes the value. An error names the field that does not fit.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        from_json(&self.text)
+    }
+
+    /// Whether both are the same value, whatever their key order, escapes and number spelling.
+    pub fn same_value(&self, other: &Self) -> bool {
+        self == other || self.canonical() == other.canonical()
+    }
+
+    /// Serializes one of our own types, which cannot fail.
+    pub(crate) fn of(value: &impl Serialize) -> Self {
+        Self::new(value).expect("the bus's own types are JSON")
+    }
+
+    /// Wraps text that was checked before it was stored.
+    pub(crate) fn from_stored(text: &str) -> Self {
+        Self { text: text.into(), depth: 0 }
+    }
+
+    pub(crate) fn depth(&self) -> usize {
+        self.depth as usize
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.text.len()
+    }
+
+    pub(crate) fn is_array(&self) -> bool {
+        self.text.starts_with('[')
+    }
+
+    pub(crate) fn is_object(&self) -> bool {
+        self.text.starts_with('{')
+    }
+
+    pub(crate) fn items(&self) -> Option<Vec<Self>> {
+        self.is_array().then(|| serde_json::from_str(&self.text).ok())?
+    }
+
+    /// An object's members, in their order.
+    pub(crate) fn members(&self) -> Option<Vec<(String, Self)>> {
+        let mut reader = serde_json::Deserializer::from_str(&self.text);
+        self.is_object().then(|| reader.deserialize_map(Members).ok())?
+    }
+
+    /// The last member of this name, as most readers of JSON take it.
+    pub(crate) fn member(&self, name: &str) -> Option<Self> {
+        self.members()?.into_iter().rfind(|(held, _)| held == name).map(|(_, value)| value)
+    }
+
+    pub(crate) fn object<K: Serialize>(members: impl IntoIterator<Item = (K, Self)>) -> Self {
+        let mut text = Vec::new();
+        let mut writer = serde_json::Serializer::new(&mut text);
+        writer.collect_map(members).expect("keys are strings");
+        Self::compact(str::from_utf8(&text).expect("serde_json writes UTF-8"))
+    }
+
+    /// One spelling for all texts of the same value.
+    pub(crate) fn canonical(&self) -> String {
+        let mut out = String::with_capacity(self.size());
+        self.write_canonical(&mut out, Self::DEEPEST_INSPECTED);
+        out
+    }
+
+    fn write_canonical(&self, out: &mut String, levels: usize) {
+        if levels == 0 {
+            out.push_str(&self.text);
+        } else if let Some(mut members) = self.members() {
+            members.sort_by(|a, b| a.0.cmp(&b.0));
+            out.push('{');
+            for (name, value) in members {
+                out.push_str(Self::of(&name).as_str());
+                value.write_canonical(out, levels - 1);
+                out.push(',');
+            }
+            out.push('}');
+        } else if let Some(items) = self.items() {
+            out.push('[');
+            for item in items {
+                item.write_canonical(out, levels - 1);
+                out.push(',');
+            }
+            out.push(']');
+        } else if let Ok(text) = serde_json::from_str::<String>(&self.text) {
+            out.push_str(Self::of(&text).as_str());
+        } else if write_number(&self.text, out).is_none() {
+            out.push_str(&self.text);
+        }
+    }
+
+    /// Drops the white space from valid JSON, and measures its nesting on the way.
+    fn compact(text: &str) -> Self {
+        let bytes = text.as_bytes();
+        let (mut kept, mut kept_to) = (String::new(), 0);
+        let (mut at, mut level, mut depth) = (0, 0, 0);
+        while let Some(byte) = bytes.get(at) {
+            match byte {
+                b'"' => at = closing_quote(bytes, at + 1),
+                b'[' | b'{' => {
+                    level += 1;
+                    depth = depth.max(level);
+                }
+                b']' | b'}' => level -= 1,
+                b' ' | b'\t' | b'\r' | b'\n' => {
+                    kept.push_str(&text[kept_to..at]);
+                    kept_to = at + 1;
+                }
+                _ => {}
+            }
+            at += 1;
+        }
+        let text = if kept_to == 0 { text.into() } else { (kept + &text[kept_to..]).into() };
+        Self { text, depth }
+    }
+}
+
+fn closing_quote(bytes: &[u8], mut at: usize) -> usize {
+    loop {
+        at += memchr::memchr2(b'"', b'\\', &bytes[at..]).expect("valid JSON closes its strings");
+        if bytes[at] == b'"' {
+            return at;
+        }
+        at += 2;
+    }
+}
+
+/// Writes a number as exact digits and a power of ten: going through `f64` would make long ids equal.
+fn write_number(text: &str, out: &mut String) -> Option<()> {
+    let (sign, unsigned) = text.strip_prefix('-').map_or(("", text), |rest| ("-", rest));
+    unsigned.starts_with(|c: char| c.is_ascii_digit()).then_some(())?;
+    let (mantissa, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+    let all_digits = format!("{whole}{fraction}");
+    let digits = all_digits.trim_end_matches('0');
+    let shift = (all_digits.len() - digits.len()) as i64 - fraction.len() as i64;
+    let exponent = exponent.parse::<i64>().ok()?.checked_add(shift)?;
+    match digits.trim_start_matches('0') {
+        "" => write!(out, "0").ok(),
+        digits => write!(out, "{sign}{digits}e{exponent}").ok(),
+    }
+}
+
+struct Members;
+
+impl<'de> de::Visitor<'de> for Members {
+    type Value = Vec<(String, Json)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect()
+    }
+}
+
+impl Default for Json {
+    /// `null`.
+    fn default() -> Self {
+        Self::from_stored("null")
+    }
+}
+
+impl PartialEq for Json {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for Json {}
+
+impl From<serde_json::Value> for Json {
+    fn from(value: serde_json::Value) -> Self {
+        Self::of(&value)
+    }
+}
+
+impl FromStr for Json {
+    type Err = Error;
+
+    /// Reads JSON text.
+    fn from_str(text: &str) -> Result<Self> {
+        from_json(text)
+    }
+}
+
+impl fmt::Display for Json {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl fmt::Debug for Json {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl Serialize for Json {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let raw: &RawValue = serde_json::from_str(&self.text).map_err(ser::Error::custom)?;
+        raw.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Json {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self::compact(Box::<RawValue>::deserialize(deserializer)?.get()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn json(text: &str) -> Json {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn only_white_space_between_tokens_is_dropped() {
+        let value = json("{ \"z\" : [1.50, 1E3],\r\n\t\"a\": \"x \\\" [ y\\\\\" }");
+        assert_eq!(value.as_str(), r#"{"z":[1.50,1E3],"a":"x \" [ y\\"}"#);
+        assert_eq!(value.depth(), 2);
+    }
+
+    #[test]
+    fn spelling_does_not_change_a_value() {
+        let plain = json(r#"{"a":[100,0,0.5],"b":"é"}"#);
+        assert!(plain.same_value(&json(r#"{"b":"\u00e9","a":[1.0e2,-0.0,5E-1]}"#)));
+    }
+
+    #[test]
+    fn near_values_stay_apart() {
+        for (a, b) in [
+            ("123456789012345678901234567890", "123456789012345678901234567891"),
+            ("1e999", "1e998"),
+            ("10", "1"),
+            ("1", "\"1\""),
+            ("[1,2]", "[2,1]"),
+            (r#""\ud800""#, r#""\ud801""#),
+        ] {
+            assert!(!json(a).same_value(&json(b)), "{a} and {b}");
+        }
+    }
+
+    #[test]
+    fn very_deep_values_compare_without_overflowing_the_stack() {
+        let deep = |core| json(&format!("{}{core}{}", "[".repeat(20_000), "]".repeat(20_000)));
+        assert_eq!(deep(1).depth(), 20_000);
+        assert!(!deep(1).same_value(&deep(2)));
+    }
+}

@@ -1,0 +1,102 @@
+//! Checks input against the limits, before anything is stored.
+
+use super::{Completion, Error, Json, Message, Registration, Result, Settings, seconds};
+
+/// What an envelope is counted as, so that a completion cannot hold millions of empty messages.
+const ENVELOPE_BYTES: usize = 256;
+
+fn at_most(
+    actual: usize,
+    limit: u64,
+    setting: &'static str,
+    what: impl Fn() -> String,
+) -> Result<()> {
+    match actual as u64 {
+        actual if actual > limit => Err(Error::TooLarge { what: what(), actual, limit, setting }),
+        _ => Ok(()),
+    }
+}
+
+impl Settings {
+    pub(crate) fn check_name(&self, field: &str, name: &str) -> Result<()> {
+        if name.is_empty() {
+            return Err(Error::Invalid(format!("{field}: cannot be empty")));
+        }
+        at_most(name.len(), self.max_name_bytes, "max_name_bytes", || {
+            format!("the length of {field}")
+        })
+    }
+
+    pub(crate) fn check_json(&self, field: &str, json: &Json) -> Result<()> {
+        self.check_bytes(field, json.size())?;
+        at_most(json.depth(), self.max_nesting, "max_nesting", || format!("the nesting of {field}"))
+    }
+
+    fn check_bytes(&self, field: &str, bytes: usize) -> Result<()> {
+        at_most(bytes, self.max_payload_bytes, "max_payload_bytes", || {
+            format!("the size of {field}")
+        })
+    }
+
+    pub(crate) fn check_message(&self, message: &Message) -> Result<()> {
+        let names = [
+            ("id", Some(message.id.as_str())),
+            ("type", Some(&*message.kind)),
+            ("target.name", Some(message.target.name.as_str())),
+            ("source", message.source.as_deref()),
+            ("trace_id", message.trace_id.as_deref()),
+            ("parent_id", message.parent_id.as_deref()),
+            ("order_key", message.order_key.as_deref()),
+            ("reply_to.name", message.reply_to.as_ref().map(|target| &*target.name)),
+            (
+                "context_ref.conversation_id",
+                message.context_ref.as_ref().map(|c| &*c.conversation_id),
+            ),
+        ];
+        for (field, name) in names {
+            name.map_or(Ok(()), |name| self.check_name(field, name))?;
+        }
+        self.check_json("payload", &message.payload)?;
+        message.meta.iter().try_for_each(|meta| self.check_json("meta", meta))?;
+        at_most(message.tags.len(), self.max_tags, "max_tags", || "the number of tags".into())?;
+        message.tags.keys().try_for_each(|name| self.check_name("a name in tags", name))?;
+        self.check_bytes("meta and tags", message.annotation_bytes())?;
+        message.ttl_seconds.map(|ttl| seconds("ttl_seconds", ttl)).transpose()?;
+        if let Some(priority @ 10..) = message.priority {
+            return Err(Error::Invalid(format!("priority: expected 0 to 9, found {priority}")));
+        }
+        match (message.deliver_at, message.expires_at) {
+            (Some(from), Some(until)) if until <= from => {
+                Err(Error::Invalid(format!("expires_at: {until} is not after deliver_at, {from}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_completion(&self, completion: &Completion) -> Result<()> {
+        self.check_json("result", &completion.result)?;
+        completion
+            .context
+            .iter()
+            .try_for_each(|change| self.check_json("context", change.json()))?;
+        let bytes = completion.content_bytes() + completion.send.len() * ENVELOPE_BYTES;
+        at_most(bytes, self.max_completion_bytes, "max_completion_bytes", || {
+            "the size of the completion".into()
+        })
+    }
+
+    pub(crate) fn check_registration(&self, registration: &Registration) -> Result<()> {
+        self.check_name("agent_id", &registration.agent_id)?;
+        registration
+            .capabilities
+            .iter()
+            .try_for_each(|name| self.check_name("capabilities", name))?;
+        registration.version.iter().try_for_each(|version| self.check_name("version", version))?;
+        self.check_bytes("the registration", Json::of(registration).size())?;
+        registration.ttl_seconds.map(|ttl| seconds("ttl_seconds", ttl)).transpose()?;
+        match registration.max_concurrency {
+            Some(0) => Err(Error::Invalid("max_concurrency: must be at least 1".into())),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! The vocabulary: envelopes, commands, replies, errors and settings. Nothing here does I/O.
+
+mod command;
+mod context;
+mod envelope;
+mod error;
+mod ids;
+mod json;
+mod limits;
+mod parse;
+mod registration;
+mod report;
+mod settings;
+mod target;
+mod time;
+
+pub(crate) use command::Push;
+pub use command::{Ack, Command, Completion, Failure, Reply, Selection};
+pub use context::{Context, ContextChange, ContextRef};
+pub use envelope::{Message, kind};
+pub use error::{Damage, Error, Fault, Result};
+pub(crate) use ids::{Caller, Key, Name, SessionId};
+pub use ids::{LeaseId, Seq};
+pub use json::Json;
+pub(crate) use parse::{explain, from_json, present};
+pub use registration::{Location, Registration};
+pub use report::{
+    AgentStatus, AttemptOutcome, AttemptReport, Call, Counts, DeadLetter, Lifecycle, Page,
+    Published, Receipt, Report, State, Status,
+};
+pub use settings::Settings;
+pub use target::{Target, TargetKind};
+pub(crate) use time::{Now, Time, seconds};

@@ -1,0 +1,65 @@
+//! Reading users' input so that an error names the field.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Deserializer};
+
+use super::{Error, Json, Result};
+
+pub(crate) fn from_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
+    serde_json::from_str(text).map_err(|untraced| {
+        // Tracking the path slows parsing, so it is done only to explain a failure.
+        let mut reader = serde_json::Deserializer::from_str(text);
+        let (path, error) = match serde_path_to_error::deserialize::<_, T>(&mut reader) {
+            Err(traced) => (traced.path().to_string(), traced.into_inner()),
+            Ok(_) => (String::new(), untraced),
+        };
+        let whole = error.to_string();
+        let position = format!(" at line {} column {}", error.line(), error.column());
+        let problem = if error.is_data() { whole.trim_end_matches(&position) } else { &whole };
+        explain(path, problem)
+    })
+}
+
+/// Words a serde error: the path first, and for an unknown name the nearest known one.
+pub(crate) fn explain(path: impl Display, problem: &str) -> Error {
+    let problem = with_nearest_name(problem).unwrap_or_else(|| problem.to_owned());
+    match path.to_string().as_str() {
+        "" | "." | "?" => Error::Invalid(problem),
+        path => Error::Invalid(format!("{path}: {problem}")),
+    }
+}
+
+fn with_nearest_name(problem: &str) -> Option<String> {
+    let (complaint, known) = problem.strip_prefix("unknown ")?.rsplit_once("`, expected ")?;
+    let given: String = complaint.split_once('`')?.1.to_lowercase().chars().take(64).collect();
+    let likeness = |name: &&str| strsim::jaro_winkler(&given, name);
+    let names = known.split('`').skip(1).step_by(2);
+    let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    Some(format!("unknown {complaint}`; the nearest known one is `{nearest}`"))
+}
+
+/// Lets `null` stand for an absent field, as most languages write one.
+pub(super) fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de> + Default,
+{
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+}
+
+/// For fields that the bus sets, whatever was sent.
+pub(super) fn if_readable<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: serde::de::DeserializeOwned,
+{
+    Ok(Json::deserialize(deserializer)?.parse().ok())
+}
+
+/// For fields where `null` is a value, and differs from leaving the field out.
+pub(crate) fn present<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Json>, D::Error> {
+    Json::deserialize(deserializer).map(Some)
+}

@@ -1,0 +1,280 @@
+//! What the bus tells its callers.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::{Context, Error, Fault, Json, LeaseId, Message, Seq, Target};
+
+/// Proof that a message is on disk.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The message's id.
+    pub id: String,
+    /// Its place in the order of publishing.
+    pub seq: Seq,
+    /// Whether the id was known, so that nothing new was stored.
+    pub duplicate: bool,
+    /// For a duplicate, where the first message has got to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<State>,
+    /// For a duplicate that is done, its result.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<Json>,
+}
+
+/// How far a list of messages got.
+#[derive(Clone, Debug, Serialize)]
+pub struct Published {
+    /// A receipt for each message up to the first that was refused.
+    pub receipts: Vec<Receipt>,
+    /// Why the next one was refused. Neither it nor any after it was stored.
+    #[serde(serialize_with = "as_fault", skip_serializing_if = "Option::is_none")]
+    pub refused: Option<Error>,
+}
+
+fn as_fault<S: Serializer>(error: &Option<Error>, out: S) -> Result<S::Ok, S::Error> {
+    error.as_ref().map(Fault::from).serialize(out)
+}
+
+/// Where a message has got to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// Waiting for its time, its turn or an agent.
+    Queued,
+    /// Sent to an agent.
+    Delivered,
+    /// The agent has it.
+    Received,
+    /// The handler is running.
+    Accepted,
+    /// Waiting for another attempt.
+    Retrying,
+    /// Completed.
+    Done,
+    /// A dead letter, until it is redriven or discarded.
+    Dead,
+    /// Cancelled.
+    Cancelled,
+}
+
+impl State {
+    /// Whether the message is done, dead or cancelled.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Done | Self::Dead | Self::Cancelled)
+    }
+}
+
+/// A message and all that has happened to it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The message.
+    pub message: Message,
+    /// Where it has got to.
+    pub state: State,
+    /// Its deliveries, oldest first.
+    pub attempts: Vec<AttemptReport>,
+    /// Its result, once it is done.
+    pub result: Option<Json>,
+    /// Why it is dead or cancelled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Fault>,
+    /// When its next attempt is due, while it is retrying.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_at: Option<Timestamp>,
+    /// When it ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<Timestamp>,
+}
+
+/// One delivery of a message.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct AttemptReport {
+    /// The lease that it was given under.
+    pub lease: LeaseId,
+    /// Who got it.
+    pub agent: String,
+    /// How it ended, unless it is still running.
+    pub outcome: Option<AttemptOutcome>,
+    /// The last of `delivered`, `received`, `accepted` and `done` that it reached.
+    pub last_ack: State,
+    /// What went wrong.
+    pub error: Option<String>,
+    /// When the bus sent it.
+    pub delivered_at: Timestamp,
+    /// When the agent had it.
+    pub received_at: Option<Timestamp>,
+    /// When the handler started.
+    pub accepted_at: Option<Timestamp>,
+    /// When it ended.
+    pub ended_at: Option<Timestamp>,
+    /// The handler's last progress note.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Json>,
+    /// The agent as it was when the attempt failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent_state: Option<AgentStatus>,
+    /// The messages that the handler sent or asked for, in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub calls: Vec<Seq>,
+}
+
+/// How an attempt ended.
+// The order of variants is part of the stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum AttemptOutcome {
+    /// The handler completed.
+    Done,
+    /// The handler reported a failure.
+    Failed,
+    /// The lease ran out.
+    Timeout,
+    /// The agent's process died.
+    Crashed,
+    /// The handler met an outage. This costs no attempt.
+    Unavailable,
+    /// The agent or the bus shut down cleanly. This costs no attempt.
+    Released,
+    /// The completion lost the context's compare-and-set. This costs no attempt.
+    StaleContext,
+    /// The message was cancelled.
+    Cancelled,
+}
+
+/// Part of a listing.
+#[derive(Clone, Debug, Serialize)]
+pub struct Page {
+    /// Messages in the order of publishing.
+    pub reports: Vec<Report>,
+    /// Where the next page starts, unless this is the last.
+    pub next: Option<Seq>,
+}
+
+/// A dead message, with what is needed to find out why.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct DeadLetter {
+    /// The message.
+    pub message: Message,
+    /// Why it is dead.
+    pub error: Fault,
+    /// Every attempt, with its error and last ACK.
+    pub attempts: Vec<AttemptReport>,
+    /// The agent as it was at the last failure.
+    pub agent_state: Option<AgentStatus>,
+    /// The snapshot that the message pinned.
+    pub context: Option<Context>,
+    /// The message's nearest ancestors, oldest first, and then itself.
+    pub call_chain: Vec<Call>,
+}
+
+/// A link in a call chain.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Call {
+    /// The message's id.
+    pub id: String,
+    /// Its type.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// Its sender.
+    pub source: Option<String>,
+    /// Its target.
+    pub target: Target,
+    /// The agent that had it last.
+    pub handled_by: Option<String>,
+    /// Where it has got to.
+    pub state: State,
+}
+
+/// The bus at a glance.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// How many messages are in each state.
+    pub messages: Counts,
+    /// The agents that are online.
+    pub agents: Vec<AgentStatus>,
+    /// What is wrong, in words.
+    pub problems: Vec<String>,
+}
+
+/// How many of the messages that the bus holds are in each state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Waiting for a first attempt.
+    pub queued: u64,
+    /// With an agent.
+    pub in_flight: u64,
+    /// Waiting for another attempt.
+    pub retrying: u64,
+    /// Completed.
+    pub done: u64,
+    /// Dead letters.
+    pub dead: u64,
+    /// Cancelled.
+    pub cancelled: u64,
+}
+
+impl Counts {
+    /// How many are queued, in flight or retrying.
+    pub fn unfinished(&self) -> u64 {
+        self.queued + self.in_flight + self.retrying
+    }
+}
+
+/// An agent at one moment.
+// Failed attempts store this as JSON, so a new field needs a default.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AgentStatus {
+    /// Its name.
+    pub agent_id: String,
+    /// What it is doing.
+    pub lifecycle: Lifecycle,
+    /// How many messages it holds.
+    pub load: u32,
+    /// How many it may hold.
+    pub max_concurrency: u32,
+    /// Its version.
+    pub version: Option<String>,
+    /// The state that it last reported.
+    pub state: Option<Json>,
+}
+
+/// What an agent is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Lifecycle {
+    /// It holds no message.
+    Idle,
+    /// A handler is running.
+    Running,
+    /// Every handler is waiting on a request.
+    Waiting,
+    /// It is not connected.
+    Offline,
+}
+
+/// These show as they are spelled in JSON.
+macro_rules! display_as_in_json {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+
+display_as_in_json!(State, AttemptOutcome, Lifecycle);

@@ -1,0 +1,206 @@
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{ChildStdin, ChildStdout};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use super::program::Process;
+use super::{Frame, Outgoing, Program, Session, printable};
+use crate::agent::{Until, why_disconnected};
+use crate::bus::{Bus, Inbox, Incoming};
+use crate::message::{Ack, Error, Location, Registration, Result};
+
+/// A program that ends this often in a row without reading a byte is broken, and no message is to blame.
+const FALSE_STARTS: u32 = 3;
+const RESTART_PAUSE: Duration = Duration::from_millis(100);
+/// How long a program has to end by itself once its input or output is closed.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// An agent in a child process that speaks the session protocol on its standard input and output.
+///
+/// This registers it, sends its first ACKs, derives its steps' ids, and starts it again if it dies.
+#[derive(Clone, Debug)]
+pub struct ChildAgent {
+    pub(super) registration: Registration,
+    pub(super) program: Program,
+}
+
+/// How one run of the program ended.
+enum End {
+    /// It was our decision.
+    Finished,
+    Died(String),
+    /// It died without having read anything.
+    FalseStart(String),
+    /// Everything that it held timed out, without a word from it.
+    Hung,
+}
+
+impl ChildAgent {
+    /// An agent that runs `program`.
+    pub fn new(registration: Registration, program: Program) -> Self {
+        Self { registration: Registration { location: Location::Child, ..registration }, program }
+    }
+
+    /// Works until the bus closes or `until` says so. Dropping the future is a clean shutdown.
+    pub async fn run_until(self, bus: Bus, until: Until) -> Result<()> {
+        let (name, mut false_starts) = (self.program.name(), 0);
+        loop {
+            let (process, stdin, stdout) = self.program.spawn(|command| command)?;
+            let mut inbox = bus.connect(self.registration.clone()).await?;
+            match self.converse(&mut inbox, process, stdin, stdout, until).await {
+                End::Finished => return why_disconnected(&bus).await,
+                End::Hung => {
+                    tracing::warn!("{name} has stopped answering; starting it again");
+                    inbox.leave().await?;
+                }
+                End::Died(cause) => {
+                    tracing::warn!("{cause}; starting it again");
+                    false_starts = 0;
+                    inbox.crashed(cause).await?;
+                }
+                End::FalseStart(cause) => {
+                    inbox.leave().await?;
+                    false_starts += 1;
+                    if false_starts == FALSE_STARTS {
+                        return Err(Error::Invalid(format!(
+                            "{cause} before reading its input, {FALSE_STARTS} times in a row"
+                        )));
+                    }
+                    sleep(RESTART_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    async fn converse(
+        &self,
+        inbox: &mut Inbox,
+        mut process: Process,
+        stdin: ChildStdin,
+        stdout: ChildStdout,
+        until: Until,
+    ) -> End {
+        let settings = inbox.bus().settings();
+        let slots = self.registration.max_concurrency.unwrap_or(settings.max_concurrency);
+        // Escapes and white space make a frame longer than what it stores.
+        let mut lines = Lines {
+            reader: BufReader::with_capacity(1 << 16, stdout),
+            line: Vec::new(),
+            limit: 2 * settings.max_completion_bytes,
+        };
+        let mut input = Input { pipe: stdin, written: 0 };
+        let (out, outgoing) = mpsc::unbounded_channel();
+        let mut session = Session::new(inbox.bus().clone(), self.registration.clone(), out);
+        let mut drained = pin!(inbox.drained());
+        let mut silent_timeouts = 0;
+        let end = {
+            let mut writing = pin!(input.write(outgoing));
+            loop {
+                tokio::select! {
+                    line = lines.next() => match line {
+                        Ok(Some(line)) => if hear(&mut session, &line).await { silent_timeouts = 0 },
+                        Ok(None) => break None,
+                        Err(problem) => return End::Died(format!("{} {problem}", self.program.name())),
+                    },
+                    () = &mut writing => unreachable!("the session keeps the channel open"),
+                    incoming = inbox.next() => {
+                        let Some(incoming) = incoming else { break Some(End::Finished) };
+                        silent_timeouts += u32::from(matches!(incoming, Incoming::Cancel { reason: "timeout", .. }));
+                        if silent_timeouts == slots {
+                            return End::Hung;
+                        }
+                        session.push(incoming);
+                    }
+                    _ = &mut drained, if until == Until::Drained => break Some(End::Finished),
+                    _ = process.0.wait() => break None,
+                }
+            }
+        };
+        let has_read_nothing = input.is_unread();
+        drop(input);
+        // All that it wrote before it died still counts.
+        let last_words = async {
+            while let Ok(Some(line)) = lines.next().await {
+                hear(&mut session, &line).await;
+            }
+        };
+        let _ = timeout(GRACE, last_words).await;
+        let cause = match timeout(GRACE, process.0.wait()).await {
+            Ok(Ok(status)) => format!("{} ended with {status}", self.program.name()),
+            _ => format!("{} closed its output", self.program.name()),
+        };
+        end.unwrap_or(if has_read_nothing { End::FalseStart(cause) } else { End::Died(cause) })
+    }
+}
+
+/// Whether the line was a frame.
+async fn hear(session: &mut Session, line: &[u8]) -> bool {
+    let Some(frame) = Frame::parse(line) else {
+        if !line.trim_ascii().is_empty() {
+            tracing::info!(
+                "{}: {}",
+                session.registration.agent_id,
+                printable(String::from_utf8_lossy(line).trim_end())
+            );
+        }
+        return false;
+    };
+    session.accept(frame).await;
+    true
+}
+
+struct Lines {
+    reader: BufReader<ChildStdout>,
+    /// Kept here, so that dropping `next` halfway loses nothing.
+    line: Vec<u8>,
+    limit: u64,
+}
+
+impl Lines {
+    async fn next(&mut self) -> Result<Option<Vec<u8>>, String> {
+        let room = self.limit - self.line.len() as u64;
+        let read = (&mut self.reader).take(room).read_until(b'\n', &mut self.line).await;
+        read.map_err(|error| format!("cannot be read: {error}"))?;
+        if self.line.len() as u64 == self.limit {
+            return Err(format!(
+                "wrote a line of over {} bytes, twice max_completion_bytes",
+                self.limit
+            ));
+        }
+        Ok(Some(std::mem::take(&mut self.line)).filter(|line| !line.is_empty()))
+    }
+}
+
+struct Input {
+    pipe: ChildStdin,
+    written: u64,
+}
+
+impl Input {
+    /// A program that has died is noticed by its exit, so a failed write only ends the writing.
+    async fn write(&mut self, mut outgoing: mpsc::UnboundedReceiver<Outgoing>) {
+        let mut batch = Vec::new();
+        while outgoing.recv_many(&mut batch, 256).await > 0 {
+            let text: String = batch.iter().map(|outgoing| outgoing.line.as_str()).collect();
+            let mut rest = text.as_bytes();
+            while !rest.is_empty() {
+                let Ok(count) = self.pipe.write(rest).await else {
+                    return std::future::pending().await;
+                };
+                self.written += count as u64;
+                rest = &rest[count..];
+            }
+            batch
+                .drain(..)
+                .filter_map(|outgoing| outgoing.delivery)
+                .for_each(|delivery| delivery.ack(Ack::Received));
+        }
+    }
+
+    fn is_unread(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.pipe).is_ok_and(|unread| unread == self.written)
+    }
+}

@@ -1,0 +1,36 @@
+//! The bus's behaviour, told as stories on a simulated disk and clock.
+
+mod contexts;
+mod crashes;
+mod dead_letters;
+mod delivery;
+mod outages;
+mod requests;
+mod retries;
+
+use super::script::{Script, check};
+use crate::message::{Command, DeadLetter, Reply, Report, Status};
+
+impl Script {
+    fn report(&mut self, id: &str) -> Report {
+        let Ok(Reply::Report(report)) = self.rig.call(Command::Show { id: id.into() }) else {
+            panic!("no {id}")
+        };
+        *report
+    }
+
+    fn letter(&mut self, id: &str) -> DeadLetter {
+        let Ok(Reply::DeadLetter(letter)) = self.rig.call(Command::DeadLetter { id: id.into() })
+        else {
+            panic!("no {id}")
+        };
+        *letter
+    }
+
+    fn status(&mut self) -> Status {
+        let Ok(Reply::Status(status)) = self.rig.call(Command::Status {}) else {
+            panic!("no status")
+        };
+        status
+    }
+}

@@ -1,0 +1,96 @@
+//! The stored form of a message: its id, its time, the fields that it set, and then its payload.
+
+use std::borrow::Cow;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, encode_into};
+use crate::message::{ContextRef, Json, Message, Target, kind};
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    created_micros: i64,
+    fields: Vec<Field<'a>>,
+}
+
+/// The target, priority and pinned version are not here: the entry has them.
+#[derive(Serialize, Deserialize)]
+enum Field<'a> {
+    Kind(&'a str),
+    Source(&'a str),
+    TraceId(&'a str),
+    ParentId(&'a str),
+    TtlSeconds(f64),
+    MaxRetries(u32),
+    DeliverAtNanos(i128),
+    ExpiresAtNanos(i128),
+    OrderKey(&'a str),
+    ReplyTo(Cow<'a, Target>),
+    Conversation(&'a str),
+    Tag(&'a str, &'a str),
+    Meta(&'a str),
+}
+
+impl Message {
+    pub(crate) fn encode_into(&self, created: Timestamp, out: &mut Vec<u8>) {
+        let optional = [
+            (self.kind != kind::TASK_REQUEST).then_some(Field::Kind(&self.kind)),
+            self.source.as_deref().map(Field::Source),
+            self.trace_id.as_deref().map(Field::TraceId),
+            self.parent_id.as_deref().map(Field::ParentId),
+            self.ttl_seconds.map(Field::TtlSeconds),
+            self.max_retries.map(Field::MaxRetries),
+            self.deliver_at.map(|time| Field::DeliverAtNanos(time.as_nanosecond())),
+            self.expires_at.map(|time| Field::ExpiresAtNanos(time.as_nanosecond())),
+            self.order_key.as_deref().map(Field::OrderKey),
+            self.reply_to.as_ref().map(|target| Field::ReplyTo(Cow::Borrowed(target))),
+            self.context_ref.as_ref().map(|context| Field::Conversation(&context.conversation_id)),
+            self.meta.as_ref().map(|meta| Field::Meta(meta.as_str())),
+        ];
+        let tags = self.tags.iter().map(|(name, value)| Field::Tag(name, value));
+        let fields = optional.into_iter().flatten().chain(tags).collect();
+        encode_into(
+            &Envelope { id: &self.id, created_micros: created.as_microsecond(), fields },
+            out,
+        );
+        out.extend_from_slice(self.payload.as_str().as_bytes());
+    }
+
+    pub(super) fn decode(entry: &Entry, bytes: &[u8]) -> Option<Self> {
+        let (envelope, payload) = postcard::take_from_bytes::<Envelope>(bytes).ok()?;
+        let payload = Json::from_stored(str::from_utf8(payload).ok()?);
+        let mut message = Self::new(entry.route.target.clone(), payload).with_id(envelope.id);
+        message.seq = Some(entry.seq);
+        message.priority = Some(entry.priority);
+        message.created_at = Some(Timestamp::from_microsecond(envelope.created_micros).ok()?);
+        for field in envelope.fields {
+            match field {
+                Field::Kind(kind) => message.kind = Cow::Owned(kind.into()),
+                Field::Source(name) => message.source = Some(name.into()),
+                Field::TraceId(id) => message.trace_id = Some(id.into()),
+                Field::ParentId(id) => message.parent_id = Some(id.into()),
+                Field::TtlSeconds(seconds) => message.ttl_seconds = Some(seconds),
+                Field::MaxRetries(count) => message.max_retries = Some(count),
+                Field::DeliverAtNanos(time) => {
+                    message.deliver_at = Some(Timestamp::from_nanosecond(time).ok()?)
+                }
+                Field::ExpiresAtNanos(time) => {
+                    message.expires_at = Some(Timestamp::from_nanosecond(time).ok()?)
+                }
+                Field::OrderKey(key) => message.order_key = Some(key.into()),
+                Field::ReplyTo(target) => message.reply_to = Some(target.into_owned()),
+                Field::Conversation(id) => {
+                    let snapshot_version = entry.pin().map(|pin| pin.version);
+                    message.context_ref =
+                        Some(ContextRef { conversation_id: id.into(), snapshot_version });
+                }
+                Field::Tag(name, value) => drop(message.tags.insert(name.into(), value.into())),
+                Field::Meta(text) => message.meta = Some(Json::from_stored(text)),
+            }
+        }
+        message.trace_id.get_or_insert_with(|| envelope.id.into());
+        Some(message)
+    }
+}

@@ -1,0 +1,110 @@
+//! `show`, `status` and `context`.
+
+use anyhow::Result;
+use clap::Args;
+use tapebus::{AttemptReport, Counts, Report, Status};
+
+use crate::options::Global;
+use crate::output::preview;
+
+#[derive(Args)]
+pub struct Show {
+    /// The message's id
+    id: String,
+}
+
+impl Show {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        Ok(global.print(&global.open().await?.show(&self.id).await?, describe_report)?)
+    }
+}
+
+fn describe_report(report: &Report) -> Vec<String> {
+    let message = &report.message;
+    let fields = [
+        ("id", Some(message.id.clone())),
+        ("state", Some(report.state.to_string())),
+        ("type", Some(message.kind.to_string())),
+        ("target", Some(message.target.to_string())),
+        ("source", message.source.clone()),
+        ("parent", message.parent_id.clone()),
+        ("trace", message.trace_id.clone().filter(|trace| *trace != message.id)),
+        ("created", message.created_at.map(|time| format!("{time:.3}"))),
+        ("payload", Some(preview(message.payload.as_str()))),
+        ("result", report.result.as_ref().map(|result| preview(result.as_str()))),
+        (
+            "error",
+            report
+                .error
+                .as_ref()
+                .map(|fault| format!("{}: {}", fault.code, preview(&fault.message))),
+        ),
+        ("retry at", report.retry_at.map(|time| format!("{time:.3}"))),
+    ];
+    let fields =
+        fields.into_iter().filter_map(|(name, value)| Some(format!("{name:<9} {}", value?)));
+    fields
+        .chain(
+            report
+                .attempts
+                .iter()
+                .map(|attempt| format!("attempt   {}", describe_attempt(attempt))),
+        )
+        .collect()
+}
+
+pub fn describe_attempt(attempt: &AttemptReport) -> String {
+    let outcome = attempt.outcome.map_or("running".into(), |outcome| outcome.to_string());
+    let error =
+        attempt.error.as_ref().map_or(String::new(), |error| format!(": {}", preview(error)));
+    format!(
+        "{:.3} {}, last ACK {}, {outcome}{error}",
+        attempt.delivered_at, attempt.agent, attempt.last_ack
+    )
+}
+
+pub async fn status(global: &Global) -> Result<()> {
+    Ok(global.print(&global.open().await?.status().await?, describe_status)?)
+}
+
+fn describe_status(status: &Status) -> Vec<String> {
+    let Counts { in_flight, queued, retrying, done, dead, cancelled, .. } = status.messages;
+    let counts = [
+        ("in flight", in_flight),
+        ("queued", queued),
+        ("retrying", retrying),
+        ("done", done),
+        ("dead", dead),
+        ("cancelled", cancelled),
+    ];
+    let agents = status.agents.iter().map(|agent| {
+        format!(
+            "agent {}: {}, {} of {} slots",
+            agent.agent_id, agent.lifecycle, agent.load, agent.max_concurrency
+        )
+    });
+    let counts = counts.into_iter().map(|(name, count)| format!("{name:<10}{count:>9}"));
+    counts
+        .chain(agents)
+        .chain(status.problems.iter().map(|problem| format!("! {problem}")))
+        .collect()
+}
+
+#[derive(Args)]
+pub struct Context {
+    /// The conversation's id
+    conversation_id: String,
+    /// The version [default: the latest]
+    #[arg(long, value_name = "N")]
+    snapshot_version: Option<u64>,
+}
+
+impl Context {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let context =
+            global.open().await?.context(&self.conversation_id, self.snapshot_version).await?;
+        Ok(global.print(&context, |context| {
+            vec![format!("version {}", context.snapshot_version), context.state.to_string()]
+        })?)
+    }
+}

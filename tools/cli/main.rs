@@ -1,0 +1,112 @@
+//! The `tapebus` command. It holds no logic that the library lacks.
+
+mod bench;
+mod corpus;
+mod dead;
+mod demo;
+mod inspect;
+mod options;
+mod output;
+mod publish;
+mod replay;
+mod work;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tapebus::session::printable;
+
+use self::options::Global;
+
+/// A durable message bus for teams of LLM agents, with record and replay.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 fine; 1 the check found something; 2 it could not be done."
+)]
+struct Arguments {
+    #[command(flatten)]
+    global: Global,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Watch a team of scripted agents survive a crash, and a replay catch a regression
+    Demo,
+    /// Publish JSON messages, in order, and print a line for each once it is on disk
+    Publish(publish::Publish),
+    /// Run a program as an agent
+    Work(work::Work),
+    /// Show a message, its attempts and its result
+    Show(inspect::Show),
+    /// Count the messages in each state, and say what is wrong
+    Status,
+    /// Show a conversation's state
+    Context(inspect::Context),
+    /// Cancel a message and its descendants, or a trace
+    Cancel(dead::Cancel),
+    /// List, redrive or discard dead letters
+    #[command(subcommand)]
+    Dead(dead::Dead),
+    /// Write finished messages to a corpus
+    Record(corpus::Record),
+    /// Turn transcripts into a corpus
+    #[command(subcommand)]
+    Import(corpus::Import),
+    /// Send a corpus to a new version of an agent, and compare what it does
+    Replay(replay::Replay),
+    /// Measure durable operations per second
+    Bench(bench::Bench),
+    #[command(hide = true)]
+    DemoAgent(demo::ScriptedAgent),
+}
+
+/// How a command that could be carried out ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Finding {
+    Fine = 0,
+    /// Replay differences, damage or a broken promise.
+    Something = 1,
+}
+
+async fn run(Arguments { global, command }: Arguments) -> anyhow::Result<Finding> {
+    match command {
+        Command::Demo => demo::run(&global).await?,
+        Command::Publish(command) => command.run(&global).await?,
+        Command::Work(command) => command.run(&global).await?,
+        Command::Show(command) => command.run(&global).await?,
+        Command::Status => inspect::status(&global).await?,
+        Command::Context(command) => command.run(&global).await?,
+        Command::Cancel(command) => command.run(&global).await?,
+        Command::Dead(command) => command.run(&global).await?,
+        Command::Record(command) => command.run(&global).await?,
+        Command::Import(command) => command.run(&global)?,
+        Command::Replay(command) => return command.run(&global).await,
+        Command::Bench(command) => command.run(&global).await?,
+        Command::DemoAgent(agent) => agent.run()?,
+    }
+    Ok(Finding::Fine)
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let log = tracing_subscriber::fmt().with_writer(io::stderr);
+    log.without_time().with_target(false).with_level(false).init();
+    // The bus has threads of its own, and one more for callers keeps up with them.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(arguments))) {
+        Ok(finding) => ExitCode::from(finding as u8),
+        Err(error) => {
+            if error
+                .downcast_ref::<io::Error>()
+                .is_none_or(|error| error.kind() != ErrorKind::BrokenPipe)
+            {
+                eprintln!("error: {}", printable(&format!("{error:#}")));
+            }
+            ExitCode::from(2)
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Options that several commands share.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use tapebus::corpus::Filter;
+use tapebus::session::Program;
+use tapebus::{Bus, Error, Timestamp};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// How long to wait for another short command to let go of the directory.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Global {
+    /// The bus directory [default: .tapebus]
+    #[arg(long, global = true, env = "TAPEBUS_BUS", value_name = "DIR")]
+    pub bus: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Global {
+    pub fn directory(&self) -> &Path {
+        self.bus.as_deref().unwrap_or(Path::new(".tapebus"))
+    }
+
+    /// Opens the bus, which must exist.
+    pub async fn open(&self) -> Result<Bus> {
+        self.connect(false).await
+    }
+
+    pub async fn open_or_create(&self) -> Result<Bus> {
+        self.connect(true).await
+    }
+
+    async fn connect(&self, may_create: bool) -> Result<Bus> {
+        let directory = self.directory();
+        anyhow::ensure!(
+            !directory.to_string_lossy().contains("://"),
+            "--bus: expected a directory, found a URL"
+        );
+        let started = Instant::now();
+        loop {
+            match Bus::builder(directory).create(may_create).open().await {
+                Err(Error::Held { .. }) if started.elapsed() < PATIENCE => {
+                    tokio::time::sleep(PATIENCE / 100).await
+                }
+                opened => return Ok(opened?),
+            }
+        }
+    }
+}
+
+#[derive(Args)]
+#[group(id = "filter", multiple = true)]
+pub struct FilterOptions {
+    /// Only this trace
+    #[arg(long, value_name = "ID")]
+    trace: Option<String>,
+    /// Only what this agent handled last
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Only messages with this tag; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = name_and_value)]
+    tag: Vec<(String, String)>,
+    /// Only messages published at this time or later (RFC 3339)
+    #[arg(long, value_name = "TIME")]
+    since: Option<Timestamp>,
+    /// Only messages published before this time (RFC 3339)
+    #[arg(long, value_name = "TIME")]
+    until: Option<Timestamp>,
+}
+
+impl From<FilterOptions> for Filter {
+    fn from(options: FilterOptions) -> Self {
+        let mut filter = Self::default();
+        (filter.trace_id, filter.agent, filter.tags) = (options.trace, options.agent, options.tag);
+        (filter.since, filter.until) = (options.since, options.until);
+        filter
+    }
+}
+
+pub fn name_and_value(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or("expected NAME=VALUE")
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let span = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    span.filter(|span| !span.is_zero()).ok_or("expected a positive number of seconds")
+}
+
+#[derive(Args)]
+pub struct ProgramOptions {
+    /// Run the program once for each message: the payload is its input, its output is the result,
+    /// and a non-zero status fails
+    #[arg(long)]
+    pub exec: bool,
+    /// The agent's program and its arguments
+    #[arg(last = true, required = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+impl ProgramOptions {
+    pub fn program(&self) -> Program {
+        Program::new(&self.command[0], &self.command[1..])
+    }
+}
+
+/// A file, or standard input for none or `-`.
+pub fn input(path: Option<&Path>) -> Result<Box<dyn Read + Send>> {
+    Ok(match path.filter(|path| *path != Path::new("-")) {
+        Some(path) => {
+            Box::new(File::open(path).with_context(|| format!("cannot open {}", path.display()))?)
+        }
+        None => Box::new(io::stdin()),
+    })
+}
+
+/// Runs `work`, unless Ctrl-C or SIGTERM comes first. Dropping it then tidies up after it.
+pub async fn unless_interrupted<T>(work: impl Future<Output = T>) -> Result<Option<T>> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        done = work => Ok(Some(done)),
+        _ = interrupt.recv() => Ok(None),
+        _ = terminate.recv() => Ok(None),
+    }
+}
+
+pub fn scratch_directory(purpose: &str) -> Result<tempfile::TempDir> {
+    tempfile::Builder::new()
+        .prefix(&format!("tapebus-{purpose}-"))
+        .tempdir()
+        .context("cannot make a scratch directory")
+}
