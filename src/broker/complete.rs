@@ -1,12 +1,14 @@
 //! How messages end, and who is told.
 
+use std::borrow::Cow;
+
 use foldhash::HashMap;
 
 use super::publish::{Draft, Parent, check_repeat};
 use super::{Answer, Broker, Turn};
 use crate::message::{
-    AttemptOutcome, Caller, Completion, Error, Fault, Json, Key, LeaseId, Message, Reply, Result,
-    Seq, kind,
+    AttemptOutcome, Caller, ContextChange, Error, Fault, Json, Key, LeaseId, Message, Reply,
+    Result, Seq, kind,
 };
 use crate::stored::{Ending, Event, Phase, Term};
 
@@ -17,7 +19,9 @@ impl Broker {
         turn: &mut Turn,
         caller: &Caller,
         lease: LeaseId,
-        completion: Completion,
+        result: &Json,
+        send: &mut [Message],
+        context: Option<&ContextChange>,
     ) -> Result<Answer> {
         let Ok(entry) = self.held(caller, lease) else {
             return match self.past_outcome(turn, caller, lease)? {
@@ -26,9 +30,9 @@ impl Broker {
             };
         };
         let seq = entry.seq;
-        self.settings.check_completion(&completion)?;
-        let drafts = self.draft_follow_ups(turn, caller, seq, completion.send)?;
-        if let Some(change) = &completion.context {
+        self.settings.check_completion(result, send, context)?;
+        let drafts = self.draft_follow_ups(turn, caller, seq, send)?;
+        if let Some(change) = context {
             let (Some(conversation), Some(pin)) = (entry.conversation(), entry.pin()) else {
                 return Err(Error::Invalid(
                     "context: the message has no context_ref to change".into(),
@@ -47,28 +51,28 @@ impl Broker {
             self.admit(turn, caller, draft, Some(seq));
         }
         self.end_attempt(turn, seq, AttemptOutcome::Done, None);
-        self.conclude(turn, seq, Ending::Done, Ok(completion.result))?;
+        self.conclude(turn, seq, Ending::Done, Ok(result))?;
         Ok(Answer::Now(Reply::Done))
     }
 
-    fn draft_follow_ups(
+    fn draft_follow_ups<'a>(
         &self,
         turn: &mut Turn,
         caller: &Caller,
         seq: Seq,
-        messages: Vec<Message>,
-    ) -> Result<Vec<Draft>> {
+        messages: &'a mut [Message],
+    ) -> Result<Vec<Draft<'a>>> {
         if messages.is_empty() {
             return Ok(Vec::new());
         }
         let parent = Parent::of(&self.ledger[seq], turn)?;
         let mut drafts: Vec<Draft> = Vec::with_capacity(messages.len());
         let mut first_with_id = HashMap::default();
-        for (place, message) in messages.into_iter().enumerate() {
+        for (place, message) in messages.iter_mut().enumerate() {
             let draft = self.draft(turn, caller, message, Some(&parent));
             let draft = draft.map_err(|error| error.within(format_args!("send[{place}]")))?;
             if let Some(first) = drafts.get(*first_with_id.entry(draft.id).or_insert(place)) {
-                check_repeat(&draft.message, &first.message)?;
+                check_repeat(draft.message, first.message)?;
             }
             drafts.push(draft);
         }
@@ -81,9 +85,11 @@ impl Broker {
         turn: &mut Turn,
         seq: Seq,
         how: Ending,
-        outcome: Result<Json, Fault>,
+        outcome: Result<&Json, Fault>,
     ) -> Result<()> {
-        let content = outcome.clone().unwrap_or_else(|fault| Json::of(&fault));
+        let content = outcome
+            .as_ref()
+            .map_or_else(|fault| Cow::Owned(Json::of(fault)), |result| Cow::Borrowed(*result));
         let entry = &self.ledger[seq];
         let (phase, wants_reply) = (entry.phase, entry.has(Term::WantsReply));
         if how == Ending::Dead {
@@ -95,7 +101,7 @@ impl Broker {
             self.lookups.dead.remove(&seq);
         } else {
             if wants_reply {
-                self.send_reply(turn, seq, how, content.clone())?;
+                self.send_reply(turn, seq, how, Json::clone(&content))?;
             }
             if phase != Phase::Leased {
                 self.unschedule(seq);
@@ -121,7 +127,7 @@ impl Broker {
         reply.source = entry.attempts.last().map(|attempt| attempt.agent.to_string());
         reply.priority = Some(entry.priority);
         let bus = Caller::admin_of(entry.route.namespace.clone());
-        let mut draft = self.draft_unchecked(turn, &bus, reply, Some(&parent))?;
+        let mut draft = self.draft_unchecked(turn, &bus, &mut reply, Some(&parent))?;
         draft.terms.push(Term::IsReply);
         self.admit(turn, &bus, &draft, None);
         Ok(())

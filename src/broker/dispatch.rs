@@ -1,8 +1,8 @@
 //! Handing ready messages to agents.
 
 use super::agents::AgentId;
-use super::{Broker, Effect, Turn};
-use crate::message::{Push, Result, Seq};
+use super::{Broker, Effect, Push, Turn};
+use crate::message::{Result, Seq};
 use crate::stored::{Event, Term};
 
 /// One step stops at whichever of these comes first.
@@ -50,9 +50,9 @@ impl Broker {
         self.grant(turn, seq, agent);
 
         let entry = &self.ledger[seq];
-        let message = Box::new(entry.message(turn.tape)?);
+        let parcel = entry.parcel(turn.tape, &mut self.parcels)?;
         let push =
-            Push::Deliver { lease: entry.lease(), attempt: entry.spent.saturating_add(1), message };
+            Push::Deliver { lease: entry.lease(), attempt: entry.spent.saturating_add(1), parcel };
         turn.effects.extend(self.agents[agent].session.map(|session| Effect::Push(session, push)));
         Ok(())
     }

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::agents::AgentId;
 use super::timers::Timer;
-use super::{Broker, Effect, Turn};
+use super::{Broker, Effect, Push, Turn};
 use crate::message::{
-    Ack, AttemptOutcome, Caller, Error, Json, LeaseId, Push, Result, Seq, State, Time, seconds,
+    Ack, AttemptOutcome, Caller, Error, Json, LeaseId, Result, Seq, State, Time, seconds,
 };
 use crate::stored::{Attempt, Entry, Event, FailureNote, Phase};
 

@@ -28,12 +28,14 @@ mod timers;
 mod waits;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::mem::take;
 use std::sync::Arc;
 
+use bytes::BytesMut;
 use foldhash::HashMap;
 
 pub(crate) use ledger::Ledger;
-pub(crate) use tape::{Answer, Archive, Effect, Reading, Tape, Ticket, Turn};
+pub(crate) use tape::{Answer, Archive, Effect, Push, Reading, Tape, Ticket, Turn};
 
 use self::agents::Agents;
 use self::cancel::Sweep;
@@ -43,9 +45,7 @@ use self::queue::Lookups;
 use self::router::Router;
 use self::timers::Timers;
 use self::waits::Waits;
-use crate::message::{
-    Caller, Command, Completion, Error, Failure, Reply, Result, Seq, Settings, seconds,
-};
+use crate::message::{Caller, Command, Error, Failure, Reply, Result, Seq, Settings, seconds};
 use crate::stored::Event;
 
 pub(crate) struct Broker {
@@ -60,6 +60,8 @@ pub(crate) struct Broker {
     waits: Waits,
     sweeps: VecDeque<Sweep>,
     random: fastrand::Rng,
+    /// Deliveries are cut from this, so that each needs no allocation of its own.
+    parcels: BytesMut,
 }
 
 impl Broker {
@@ -77,6 +79,7 @@ impl Broker {
             waits: Waits::default(),
             sweeps: VecDeque::new(),
             random: fastrand::Rng::with_seed(seed),
+            parcels: BytesMut::new(),
         }
     }
 
@@ -90,69 +93,71 @@ impl Broker {
         turn: &mut Turn,
         caller: &Caller,
         ticket: Ticket,
-        command: Command,
+        command: &mut Command,
     ) -> Result<Answer> {
         let done = |()| Answer::Now(Reply::Done);
         match command {
             Command::Publish { message, lease } => {
-                Ok(Answer::Now(Reply::Receipt(self.publish(turn, caller, *message, lease)?)))
+                Ok(Answer::Now(Reply::Receipt(self.publish(turn, caller, message, *lease)?)))
             }
             Command::PublishAll { messages } => {
                 Ok(Answer::Now(Reply::Published(self.publish_all(turn, caller, messages)?)))
             }
             Command::Request { message, lease, timeout_seconds } => {
-                self.request(turn, caller, ticket, *message, lease, timeout_seconds)
+                self.request(turn, caller, ticket, message, *lease, *timeout_seconds)
             }
             Command::Outcome { id, timeout_seconds } => {
-                self.outcome(turn, caller, ticket, &id, timeout_seconds)
+                self.outcome(turn, caller, ticket, id, *timeout_seconds)
             }
-            Command::Register(registration) => self.register(turn, caller, *registration).map(done),
-            Command::Heartbeat { state } => self.heartbeat(caller, state).map(done),
+            Command::Register(registration) => {
+                self.register(turn, caller, take(registration)).map(done)
+            }
+            Command::Heartbeat { state } => self.heartbeat(caller, state.take()).map(done),
             Command::Drained {} => self.drained(caller, ticket),
-            Command::Leave { crash } => self.leave(turn, caller, crash).map(done),
-            Command::Ack { lease, stage } => self.ack(turn, caller, lease, stage).map(done),
+            Command::Leave { crash } => self.leave(turn, caller, crash.take()).map(done),
+            Command::Ack { lease, stage } => self.ack(turn, caller, *lease, *stage).map(done),
             Command::Extend { lease, seconds, progress } => {
-                self.extend(turn, caller, lease, seconds, progress).map(done)
+                self.extend(turn, caller, *lease, *seconds, progress.take()).map(done)
             }
             Command::Complete { lease, result, send, context } => {
-                self.complete(turn, caller, lease, Completion { result, send, context })
+                self.complete(turn, caller, *lease, result, send, context.as_ref())
             }
             Command::Fail { lease, error, retry, unavailable, retry_after_seconds, state } => {
                 let wait = retry_after_seconds.filter(|wait| *wait != 0.0);
                 let failure = Failure {
-                    error,
+                    error: take(error),
                     retry: retry.unwrap_or(true),
                     unavailable: unavailable.unwrap_or(false),
                     retry_after: wait
                         .map(|wait| seconds("retry_after_seconds", wait))
                         .transpose()?,
-                    state,
+                    state: state.take(),
                 };
-                self.fail(turn, caller, lease, failure).map(done)
+                self.fail(turn, caller, *lease, failure).map(done)
             }
-            Command::Context { lease } => self.pinned_context(turn, caller, lease),
+            Command::Context { lease } => self.pinned_context(turn, caller, *lease),
             Command::ReadContext { conversation_id, snapshot_version } => {
-                self.read_context(turn, caller, conversation_id, snapshot_version)
+                self.read_context(turn, caller, take(conversation_id), *snapshot_version)
             }
             Command::WriteContext { conversation_id, expected_version, change, as_version } => {
                 let version = self.write_context(
                     turn,
                     caller,
-                    &conversation_id,
-                    expected_version,
-                    &change,
-                    as_version,
+                    conversation_id,
+                    *expected_version,
+                    change,
+                    *as_version,
                 )?;
                 Ok(Answer::Now(Reply::Number(version)))
             }
-            Command::Show { id } => self.show(turn, caller, &id),
-            Command::List { select, after } => self.list(turn, caller, select, after),
+            Command::Show { id } => self.show(turn, caller, id),
+            Command::List { select, after } => self.list(turn, caller, *select, *after),
             Command::Status {} => Ok(Answer::Now(Reply::Status(self.status(turn)))),
-            Command::Cancel { id } => self.cancel(turn, caller, ticket, &id),
-            Command::CancelTrace { trace_id } => self.cancel_trace(turn, caller, ticket, &trace_id),
-            Command::DeadLetter { id } => self.dead_letter(turn, caller, &id),
-            Command::Redrive { id } => self.redrive(turn, caller, &id).map(done),
-            Command::Discard { id } => self.discard(turn, caller, &id).map(done),
+            Command::Cancel { id } => self.cancel(turn, caller, ticket, id),
+            Command::CancelTrace { trace_id } => self.cancel_trace(turn, caller, ticket, trace_id),
+            Command::DeadLetter { id } => self.dead_letter(turn, caller, id),
+            Command::Redrive { id } => self.redrive(turn, caller, id).map(done),
+            Command::Discard { id } => self.discard(turn, caller, id).map(done),
         }
     }
 

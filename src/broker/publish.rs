@@ -9,8 +9,8 @@ use crate::message::{
 use crate::stored::{Entry, Event, Phase, Route, Term};
 
 /// A message that has passed every check, and is not yet stored.
-pub(super) struct Draft {
-    pub message: Message,
+pub(super) struct Draft<'a> {
+    pub message: &'a mut Message,
     pub id: Key,
     pub terms: Vec<Term>,
     /// The message that already has this id.
@@ -39,7 +39,7 @@ impl Broker {
         &mut self,
         turn: &mut Turn,
         caller: &Caller,
-        message: Message,
+        message: &mut Message,
         lease: Option<LeaseId>,
     ) -> Result<Receipt> {
         let sender = lease.map(|lease| self.held(caller, lease)).transpose()?;
@@ -58,14 +58,14 @@ impl Broker {
             receipt.result = known.outcome(turn.tape)?.and_then(Result::ok);
         }
         receipt.seq = self.admit(turn, caller, &draft, lease.map(LeaseId::seq));
-        Ok(Receipt { id: draft.message.id, ..receipt })
+        Ok(Receipt { id: std::mem::take(&mut draft.message.id), ..receipt })
     }
 
     pub(super) fn publish_all(
         &mut self,
         turn: &mut Turn,
         caller: &Caller,
-        messages: Vec<Message>,
+        messages: &mut [Message],
     ) -> Result<Published> {
         let mut receipts = Vec::with_capacity(messages.len());
         for message in messages {
@@ -81,14 +81,14 @@ impl Broker {
     }
 
     /// Checks a message and works out its terms. `sender` is the message being handled, if any.
-    pub(super) fn draft(
+    pub(super) fn draft<'a>(
         &self,
         turn: &mut Turn,
         caller: &Caller,
-        mut message: Message,
+        message: &'a mut Message,
         sender: Option<&Parent>,
-    ) -> Result<Draft> {
-        self.settings.check_message(&message)?;
+    ) -> Result<Draft<'a>> {
+        self.settings.check_message(message)?;
         if let Some(agent) = &caller.agent
             && *message.source.get_or_insert_with(|| agent.to_string()) != **agent
         {
@@ -100,16 +100,16 @@ impl Broker {
     }
 
     /// For the bus's own messages, which no limit may refuse.
-    pub(super) fn draft_unchecked(
+    pub(super) fn draft_unchecked<'a>(
         &self,
         turn: &mut Turn,
         caller: &Caller,
-        mut message: Message,
+        message: &'a mut Message,
         sender: Option<&Parent>,
-    ) -> Result<Draft> {
+    ) -> Result<Draft<'a>> {
         let id = caller.key(&message.id);
         if let Some(known) = self.find(turn, id)? {
-            check_repeat(&message, &known.message(turn.tape)?)?;
+            check_repeat(message, &known.message(turn.tape)?)?;
             return Ok(Draft { message, id, terms: Vec::new(), known: Some(Box::new(known)) });
         }
         let named_parent = match message.parent_id.as_deref().filter(|_| sender.is_none()) {
@@ -121,7 +121,7 @@ impl Broker {
         };
         let parent = sender.or(named_parent.as_ref());
         if let Some(parent) = parent {
-            inherit(&mut message, &parent.message);
+            inherit(message, &parent.message);
         }
         message.trace_id.take_if(|trace| *trace == message.id);
 

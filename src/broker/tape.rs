@@ -1,7 +1,7 @@
 //! The broker's whole view of the world outside it.
 
-use crate::message::{Error, Json, Key, Now, Push, Reply, Result, Seq, SessionId};
-use crate::stored::{Contents, Entry, Event, Extent, Row, RowKey};
+use crate::message::{Error, Json, Key, LeaseId, Now, Reply, Result, Seq, SessionId};
+use crate::stored::{Contents, Entry, Event, Extent, Parcel, Row, RowKey};
 
 /// Takes the state that leaves memory. Applying an event writes here and never reads.
 pub(crate) trait Archive {
@@ -48,6 +48,20 @@ pub(crate) enum Effect {
     Push(SessionId, Push),
     /// The session's agent is gone or has connected anew.
     HangUp(SessionId),
+}
+
+/// What the bus sends an agent unasked.
+pub(crate) enum Push {
+    Deliver {
+        lease: LeaseId,
+        attempt: u32,
+        parcel: Parcel,
+    },
+    /// The lease is lost, so its handler may as well stop.
+    Cancel {
+        lease: LeaseId,
+        reason: &'static str,
+    },
 }
 
 pub(crate) enum Answer {

@@ -37,7 +37,7 @@ impl Broker {
         turn: &mut Turn,
         caller: &Caller,
         ticket: Ticket,
-        message: Message,
+        message: &mut Message,
         lease: Option<LeaseId>,
         timeout_seconds: Option<f64>,
     ) -> Result<Answer> {
@@ -121,10 +121,14 @@ impl Broker {
         &mut self,
         turn: &mut Turn,
         seq: Seq,
-        outcome: &Result<Json, Fault>,
+        outcome: &Result<&Json, Fault>,
     ) {
         for ticket in tickets_of(&self.waits.by_message, seq) {
-            self.end_wait(turn, ticket, outcome.clone().map(Reply::Result).map_err(Error::Failed));
+            self.end_wait(
+                turn,
+                ticket,
+                outcome.clone().cloned().map(Reply::Result).map_err(Error::Failed),
+            );
         }
     }
 

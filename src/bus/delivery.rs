@@ -22,13 +22,13 @@ struct Attempt {
     bus: Bus,
     lease: LeaseId,
     number: u32,
-    message: Box<Message>,
+    message: Message,
     /// How often each distinct call has been made.
     calls: Mutex<BTreeMap<Key, u32>>,
 }
 
 impl Delivery {
-    pub(super) fn new(bus: Bus, lease: LeaseId, number: u32, message: Box<Message>) -> Self {
+    pub(super) fn new(bus: Bus, lease: LeaseId, number: u32, message: Message) -> Self {
         Self(Arc::new(Attempt { bus, lease, number, message, calls: Mutex::default() }))
     }
 

@@ -3,7 +3,8 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 
 use super::{Bus, Delivery, expect_reply};
-use crate::message::{Caller, Command, Json, LeaseId, Push, Registration, Result};
+use crate::broker::Push;
+use crate::message::{Caller, Command, Json, LeaseId, Registration, Result};
 
 /// An agent's end of the bus. The agent is online for as long as this lives.
 ///
@@ -55,8 +56,8 @@ impl Inbox {
     /// Dropping the future loses nothing.
     pub async fn next(&mut self) -> Option<Incoming> {
         Some(match self.pushes.recv().await? {
-            Push::Deliver { lease, attempt, message } => {
-                Incoming::Delivery(Delivery::new(self.bus.clone(), lease, attempt, message))
+            Push::Deliver { lease, attempt, parcel } => {
+                Incoming::Delivery(Delivery::new(self.bus.clone(), lease, attempt, parcel.open()))
             }
             Push::Cancel { lease, reason } => Incoming::Cancel { lease, reason },
         })

@@ -10,6 +10,8 @@ pub(crate) use os::OsDisk;
 
 use crate::message::Result;
 
+pub(crate) const BLOCK_BYTES: u64 = 4096;
+
 /// A bus directory. Paths are relative to it, and `""` is the directory itself.
 ///
 /// Creating, renaming and removing are not durable until [`Disk::sync_directory`].
@@ -34,6 +36,10 @@ pub(crate) trait Disk: Send + Sync {
 pub(crate) trait File: Send + Sync {
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
     fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+    /// Writes whole, aligned blocks that will not be read soon, past the page cache where it can.
+    fn write_blocks_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
     fn size(&self) -> io::Result<u64>;
     /// Growing claims the space at once, so that a later write does not meet a full disk.
     fn resize(&self, size: u64) -> io::Result<()>;

@@ -1,11 +1,14 @@
+use std::cell::RefCell;
 use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::{Disk, File, if_present};
+use super::{BLOCK_BYTES, Disk, File, if_present};
 use crate::message::{Error, Result};
+
+const STAGING_BYTES: usize = 1 << 20;
 
 /// A real directory. All that it creates is private to its owner.
 pub(crate) struct OsDisk {
@@ -57,16 +60,16 @@ impl Disk for OsDisk {
         let note =
             format!("process {} ({})", std::process::id(), command.join(" ".as_ref()).display());
         // The note is a courtesy: a full disk must not keep the bus from opening.
-        let _ = file.set_len(0).and_then(|()| FileExt::write_all_at(&file, note.as_bytes(), 0));
+        let _ = file.set_len(0).and_then(|()| file.write_all_at(note.as_bytes(), 0));
         Ok(Box::new(Lock(file)))
     }
 
     fn create(&self, path: &str) -> io::Result<Arc<dyn File>> {
-        Ok(Arc::new(Self::options().create(true).truncate(true).open(self.locate(path))?))
+        OsFile::open(self.locate(path), Self::options().create(true).truncate(true))
     }
 
     fn open(&self, path: &str) -> io::Result<Arc<dyn File>> {
-        Ok(Arc::new(Self::options().open(self.locate(path))?))
+        OsFile::open(self.locate(path), &Self::options())
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -109,37 +112,79 @@ impl Drop for Lock {
     }
 }
 
-impl File for fs::File {
+struct OsFile {
+    file: fs::File,
+    path: PathBuf,
+    /// The same file without the page cache, where the file system allows that.
+    direct: OnceLock<Option<fs::File>>,
+}
+
+impl OsFile {
+    fn open(path: PathBuf, options: &OpenOptions) -> io::Result<Arc<dyn File>> {
+        Ok(Arc::new(Self { file: options.open(&path)?, path, direct: OnceLock::new() }))
+    }
+
+    fn open_direct(&self) -> Option<fs::File> {
+        #[cfg(target_os = "linux")]
+        return OsDisk::options()
+            .custom_flags(rustix::fs::OFlags::DIRECT.bits() as i32)
+            .open(&self.path)
+            .ok();
+        #[cfg(not(target_os = "linux"))]
+        None
+    }
+}
+
+impl File for OsFile {
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        FileExt::read_exact_at(self, buffer, offset)
+        self.file.read_exact_at(buffer, offset)
     }
 
     fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        FileExt::write_all_at(self, bytes, offset)
+        self.file.write_all_at(bytes, offset)
+    }
+
+    /// Filling the page cache with a log that is rarely read again costs more than the write does.
+    fn write_blocks_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        thread_local!(static STAGING: RefCell<Vec<u8>> = RefCell::new(vec![0; STAGING_BYTES + BLOCK_BYTES as usize]));
+        let Some(direct) = self.direct.get_or_init(|| self.open_direct()) else {
+            return self.write_all_at(bytes, offset);
+        };
+        // Direct writes need aligned memory.
+        STAGING.with_borrow_mut(|staging| {
+            let aligned = staging.as_ptr().align_offset(BLOCK_BYTES as usize);
+            bytes.chunks(STAGING_BYTES).zip((offset..).step_by(STAGING_BYTES)).try_for_each(
+                |(chunk, offset)| {
+                    let staged = &mut staging[aligned..][..chunk.len()];
+                    staged.copy_from_slice(chunk);
+                    direct.write_all_at(staged, offset)
+                },
+            )
+        })
     }
 
     fn size(&self) -> io::Result<u64> {
-        Ok(self.metadata()?.len())
+        Ok(self.file.metadata()?.len())
     }
 
     fn resize(&self, size: u64) -> io::Result<()> {
         use rustix::fs::{FallocateFlags, fallocate};
         let before = self.size()?;
         if size <= before {
-            return self.set_len(size);
+            return self.file.set_len(size);
         }
-        match fallocate(self, FallocateFlags::empty(), before, size - before) {
+        match fallocate(&self.file, FallocateFlags::empty(), before, size - before) {
             Ok(()) => Ok(()),
-            Err(rustix::io::Errno::OPNOTSUPP) => self.set_len(size),
+            Err(rustix::io::Errno::OPNOTSUPP) => self.file.set_len(size),
             Err(error) => {
                 // A failed allocation may keep what it got, which is the last of the disk.
-                self.set_len(before)?;
+                self.file.set_len(before)?;
                 Err(error.into())
             }
         }
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.sync_data()
+        self.file.sync_data()
     }
 }

@@ -1,8 +1,6 @@
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::task::{Context, Poll};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
@@ -10,9 +8,9 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::clock::SystemClock;
 use super::crew::Threads;
-use super::{Call, Engine, Machine, Mailbox};
+use super::{Call, Engine, Machine, Mailbox, PendingReply, Responder};
 use crate::disk::Disk;
-use crate::message::{Caller, Command, Error, Reply, Result, SessionId, Settings};
+use crate::message::{Caller, Command, Error, Result, SessionId, Settings};
 
 /// The most commands that wait for the engine. Past that, a slow disk slows callers.
 const QUEUE_LENGTH: usize = 8192;
@@ -60,14 +58,14 @@ impl Link {
 
     /// Queues a command. Commands are decided in the order that they are queued.
     pub async fn send(&self, caller: Arc<Caller>, command: Command) -> PendingReply {
-        let (responder, answer) = oneshot::channel();
+        let (responder, answer) = Responder::new();
         if let Ok(place) = self.room.acquire().await {
             place.forget();
             let _ = self
                 .inputs
                 .send(Input::Call(Call { caller, command, responder: Some(responder) }, true));
         }
-        PendingReply(answer)
+        answer
     }
 
     /// Queues a command whose answer nobody wants. It never waits, so it is only for commands
@@ -94,25 +92,6 @@ impl Drop for Link {
     fn drop(&mut self) {
         let _ = self.inputs.send(Input::Close(None));
         self.thread.take().map(JoinHandle::join);
-    }
-}
-
-/// The answer to a command that is queued. Dropping it does not stop the command.
-pub struct PendingReply(oneshot::Receiver<Result<Reply>>);
-
-impl From<Result<Reply>> for PendingReply {
-    fn from(answer: Result<Reply>) -> Self {
-        let (responder, pending) = oneshot::channel();
-        let _ = responder.send(answer);
-        Self(pending)
-    }
-}
-
-impl Future for PendingReply {
-    type Output = Result<Reply>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.0).poll(context).map(|answer| answer.unwrap_or(Err(Error::Closed)))
     }
 }
 

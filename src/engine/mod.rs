@@ -8,6 +8,7 @@ mod crew;
 mod link;
 mod outbox;
 mod recover;
+mod responder;
 mod space;
 mod storage;
 
@@ -18,9 +19,10 @@ use std::time::Duration;
 pub(crate) use clock::Clock;
 pub(crate) use crew::{Crew, Job, Lane};
 pub(crate) use link::Link;
-pub use link::PendingReply;
-pub(crate) use outbox::{Mailbox, Responder};
+pub(crate) use outbox::Mailbox;
 pub(crate) use recover::holds_a_bus;
+pub use responder::PendingReply;
+pub(crate) use responder::Responder;
 
 use self::clock::BusClock;
 use self::outbox::Outbox;
@@ -53,6 +55,14 @@ pub(crate) struct Call {
     pub command: Command,
     /// `None` if nobody waits for the answer.
     pub responder: Option<Responder>,
+}
+
+impl Call {
+    fn refuse(self, error: Error) {
+        if let Some(responder) = self.responder {
+            responder.send(Err(error));
+        }
+    }
 }
 
 pub(crate) struct Engine {
@@ -110,7 +120,7 @@ impl Engine {
     /// Decides a command. Its answer leaves in a later [`Engine::turn`], after the sync.
     pub fn submit(&mut self, call: Call) {
         if let Some(cause) = &self.stopped {
-            call.responder.map(|responder| responder.send(Err(Error::Stopped(cause.clone()))));
+            call.refuse(Error::Stopped(cause.clone()));
         } else if let Err(cause) = self.execute(call) {
             self.stop(cause);
         }
@@ -137,7 +147,7 @@ impl Engine {
             return Err(Error::Stopped(cause));
         }
         for call in self.parked.drain(..) {
-            call.responder.map(|responder| responder.send(Err(Error::DiskFull)));
+            call.refuse(Error::DiskFull);
         }
         let closed = self.try_close();
         match &closed {
@@ -162,14 +172,15 @@ impl Engine {
             if must_queue || !self.space.ensure(&self.storage.log, now.time, tier, bytes)? {
                 match tier {
                     Tier::Progress => self.parked.push_back(call),
-                    _ => drop(call.responder.map(|responder| responder.send(Err(Error::DiskFull)))),
+                    _ => call.refuse(Error::DiskFull),
                 }
                 return Ok(());
             }
         }
         let (ticket, head) = (self.outbox.next_ticket(), self.storage.log.head());
-        let answer = self
-            .decide(now, |broker, turn| broker.handle(turn, &call.caller, ticket, call.command));
+        let answer = self.decide(now, |broker, turn| {
+            broker.handle(turn, &call.caller, ticket, &mut call.command)
+        });
         let (mut answer, failure) = match answer {
             Ok(answer) => (answer, None),
             Err(cause) if cause.is_storage_failure() => (Answer::Later, Some(cause)),
@@ -180,6 +191,9 @@ impl Engine {
         };
         if let Answer::Now(Reply::Status(status)) = &mut answer {
             status.problems.extend(self.space.problem(&self.storage.log));
+        }
+        if let (Some(responder), Answer::Now(_)) = (&mut call.responder, &answer) {
+            responder.spent = Some(call.command);
         }
         self.outbox.hold(ticket, call.responder, answer);
         failure.map_or(Ok(()), Err)
@@ -287,7 +301,7 @@ impl Engine {
         let cause = Arc::new(cause);
         self.outbox.abandon(|| Error::OutcomeUnknown(cause.clone()));
         for call in self.parked.drain(..) {
-            call.responder.map(|responder| responder.send(Err(Error::Stopped(cause.clone()))));
+            call.refuse(Error::Stopped(cause.clone()));
         }
         self.stopped = Some(cause);
     }

@@ -1,11 +1,10 @@
 use foldhash::HashMap;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
+use super::Responder;
 use super::storage::Storage;
-use crate::broker::{Answer, Effect, Reading, Ticket};
-use crate::message::{Error, Push, Reply, Result, SessionId};
-
-pub(crate) type Responder = oneshot::Sender<Result<Reply>>;
+use crate::broker::{Answer, Effect, Push, Reading, Ticket};
+use crate::message::{Error, Reply, Result, SessionId};
 
 /// It needs no bound of its own: an agent is never sent more than its `max_concurrency`.
 pub(crate) type Mailbox = mpsc::UnboundedSender<Push>;
@@ -56,15 +55,16 @@ impl Outbox {
         }
     }
 
-    /// A caller who has gone away needs no answer, so a failed send is no error.
     pub fn release(&mut self, storage: &Storage) {
         for (responder, answer) in self.answers.drain(..) {
-            let _ = responder.send(answer);
+            responder.send(answer);
         }
         for effect in self.effects.drain(..) {
             match effect {
                 Effect::Reply(ticket, answer) => {
-                    drop(self.waiting.remove(&ticket).map(|responder| responder.send(answer)))
+                    if let Some(responder) = self.waiting.remove(&ticket) {
+                        responder.send(answer);
+                    }
                 }
                 Effect::Push(session, push) => {
                     drop(self.mailboxes.get(&session).map(|mailbox| mailbox.send(push)))
@@ -73,7 +73,7 @@ impl Outbox {
             }
         }
         for (responder, reading) in self.readings.drain(..) {
-            storage.read_beside(move |contents| drop(responder.send(reading(contents))));
+            storage.read_beside(move |contents| responder.send(reading(contents)));
         }
     }
 
@@ -84,6 +84,6 @@ impl Outbox {
             .into_iter()
             .map(|(responder, _)| responder)
             .chain(readings.into_iter().map(|(responder, _)| responder));
-        held.chain(waiting.into_values()).for_each(|responder| drop(responder.send(Err(error()))));
+        held.chain(waiting.into_values()).for_each(|responder| responder.send(Err(error())));
     }
 }

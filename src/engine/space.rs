@@ -49,8 +49,7 @@ pub(super) fn needs(command: &mut Command) -> Option<(Tier, u64)> {
         }
         _ => return None,
     };
-    let sent: usize =
-        command.outgoing().iter().map(|message| Message::content_bytes(message) + 256).sum();
+    let sent: usize = command.outgoing().iter().map(Message::weight).sum();
     Some((tier, (RECORD_BYTES + content + sent) as u64))
 }
 

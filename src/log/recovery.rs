@@ -120,7 +120,7 @@ impl<'a> Recovery<'a> {
             segments.write(at, self.scanner.bytes(at, ZEROS.len().min((end - at) as usize))?)?;
         }
         segments.sync(self.proven..torn_end)?;
-        Ok(Log::new(segments.clone(), end, cache_bytes))
+        Log::new(segments.clone(), end, cache_bytes)
     }
 
     fn set_aside(&mut self, torn: Range<Address>) -> Result<()> {

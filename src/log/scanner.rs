@@ -5,7 +5,7 @@ use super::segment::ZEROS;
 use super::{Address, FIRST_ADDRESS, Frame, Segments};
 use crate::message::Result;
 
-const WINDOW_BYTES: usize = ZEROS.len() * 4;
+const WINDOW_BYTES: usize = ZEROS.len();
 
 /// Reads frames through a sliding window.
 pub(crate) struct Scanner<'a> {

@@ -23,8 +23,8 @@ pub(super) const HEADER_BYTES: u64 = 4096;
 pub(super) const FORMAT: u32 = 1;
 const MAGIC: &[u8; 8] = b"tapebus\n";
 
-/// Larger writes make the kernel cache the file in larger units, which slows each small sync.
-pub(super) static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
+/// A commit may have to wait behind one write of these, so they are not many.
+pub(super) static ZEROS: [u8; 256 << 10] = [0; 256 << 10];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Segment {
@@ -75,7 +75,7 @@ impl Segment {
     /// that a full disk is met here instead.
     pub fn create(self, disk: &dyn Disk) -> io::Result<()> {
         let written = disk.create(PREPARING).and_then(|file| {
-            file.write_all_at(&self.encode(), 0)?;
+            file.write_blocks_at(&self.encode(), 0)?;
             write_zeros(&*file, HEADER_BYTES, self.capacity)?;
             file.sync()
         });
@@ -91,7 +91,7 @@ impl Segment {
 
 fn write_zeros(file: &dyn File, offset: u64, length: u64) -> io::Result<()> {
     (0..length).step_by(ZEROS.len()).try_for_each(|done| {
-        file.write_all_at(&ZEROS[..ZEROS.len().min((length - done) as usize)], offset + done)
+        file.write_blocks_at(&ZEROS[..ZEROS.len().min((length - done) as usize)], offset + done)
     })
 }
 

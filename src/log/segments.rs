@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::segment::{self, DIRECTORY, FORMAT, HEADER_BYTES, Segment, Unreadable};
 use super::{Address, FIRST_ADDRESS};
-use crate::disk::{Disk, File, if_present};
+use crate::disk::{BLOCK_BYTES, Disk, File, if_present};
 use crate::message::{Damage, Error, Result};
 
 /// A long log has more segments than a process may have open files.
@@ -107,7 +107,7 @@ impl Segments {
 
     /// Adds a segment at the end. One thread at a time may do so.
     pub fn extend(&self, capacity: u64) -> Result<()> {
-        self.put(self.span().end, capacity)
+        self.put(self.span().end, capacity.next_multiple_of(BLOCK_BYTES))
     }
 
     fn put(&self, base: Address, capacity: u64) -> Result<()> {
@@ -133,6 +133,12 @@ impl Segments {
     pub(super) fn write(&self, address: Address, bytes: &[u8]) -> Result<()> {
         self.each_part("write", address, bytes.len(), |file, offset, part| {
             file.write_all_at(&bytes[part], offset)
+        })
+    }
+
+    pub(super) fn write_blocks(&self, address: Address, bytes: &[u8]) -> Result<()> {
+        self.each_part("write", address, bytes.len(), |file, offset, part| {
+            file.write_blocks_at(&bytes[part], offset)
         })
     }
 

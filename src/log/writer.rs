@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::frame::{self, Header};
 use super::{Address, Segments};
+use crate::disk::BLOCK_BYTES;
 use crate::message::Result;
 
 /// The head of the log. Frames gather in memory, and one write and one sync commit them all.
@@ -11,7 +12,7 @@ pub(crate) struct Log {
     segments: Arc<Segments>,
     /// All before this address is on disk.
     synced: Address,
-    /// The newest bytes: some that are synced, then the group that is not.
+    /// The newest bytes: some that are synced, then the group that is not. It starts on a block.
     newest: Stretch,
     /// The bytes before those. The two swap when `newest` is full, so a steady load allocates nothing.
     older: Stretch,
@@ -32,16 +33,23 @@ impl Stretch {
     }
 }
 
+fn block_start(address: Address) -> Address {
+    address - address % BLOCK_BYTES
+}
+
 impl Log {
-    pub(super) fn new(segments: Arc<Segments>, end: Address, cache_bytes: u64) -> Self {
-        Self {
+    pub(super) fn new(segments: Arc<Segments>, end: Address, cache_bytes: u64) -> Result<Self> {
+        let mut newest =
+            Stretch { start: block_start(end), bytes: vec![0; (end % BLOCK_BYTES) as usize] };
+        segments.read(newest.start, &mut newest.bytes)?;
+        Ok(Self {
             segments,
             synced: end,
-            newest: Stretch { start: end, bytes: Vec::new() },
+            newest,
             older: Stretch::default(),
             stretch_bytes: (cache_bytes / 2) as usize,
             open_frame: None,
-        }
+        })
     }
 
     pub fn segments(&self) -> &Arc<Segments> {
@@ -99,8 +107,15 @@ impl Log {
         let head = self.head();
         assert!(self.open_frame.is_none(), "a frame is committed whole");
         assert!(head <= self.segments.writable_end(), "space is prepared before it is written");
-        let group = &self.newest.bytes[(self.synced - self.newest.start) as usize..];
-        self.segments.write(self.synced, group)?;
+        // Whole blocks go out: the first repeats bytes that are synced, and the last ends in zeros.
+        let (first_block, length) = (block_start(self.synced), self.newest.bytes.len());
+        self.newest.bytes.resize(length.next_multiple_of(BLOCK_BYTES as usize), 0);
+        let written = self.segments.write_blocks(
+            first_block,
+            &self.newest.bytes[(first_block - self.newest.start) as usize..],
+        );
+        self.newest.bytes.truncate(length);
+        written?;
         self.segments.sync(self.synced..head)?;
         self.synced = head;
         if self.newest.bytes.len() >= self.stretch_bytes {
@@ -111,8 +126,11 @@ impl Log {
 
     fn start_stretch(&mut self) {
         mem::swap(&mut self.newest, &mut self.older);
-        self.newest.start = self.synced;
+        self.newest.start = block_start(self.synced);
         self.newest.bytes.clear();
+        self.newest.bytes.extend_from_slice(
+            &self.older.bytes[(self.newest.start - self.older.start) as usize..],
+        );
         self.newest.bytes.shrink_to(2 * self.stretch_bytes);
     }
 

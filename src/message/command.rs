@@ -128,21 +128,6 @@ pub enum Reply {
     Status(Status),
 }
 
-/// What the bus sends an agent unasked.
-#[derive(Debug)]
-pub(crate) enum Push {
-    Deliver {
-        lease: LeaseId,
-        attempt: u32,
-        message: Box<Message>,
-    },
-    /// The lease is lost, so its handler may as well stop.
-    Cancel {
-        lease: LeaseId,
-        reason: &'static str,
-    },
-}
-
 /// How far an attempt has come. The third ACK is the completion.
 // The order of variants is part of the stored format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -192,11 +177,6 @@ impl Completion {
     /// Changes the conversation's state.
     pub fn context(self, change: ContextChange) -> Self {
         Self { context: Some(change), ..self }
-    }
-
-    pub(crate) fn content_bytes(&self) -> usize {
-        let sent: usize = self.send.iter().map(Message::content_bytes).sum();
-        self.result.size() + sent + self.context.as_ref().map_or(0, |change| change.json().size())
     }
 }
 

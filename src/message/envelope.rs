@@ -148,9 +148,10 @@ impl Message {
         }
     }
 
-    /// The bytes in the parts that can be large.
-    pub(crate) fn content_bytes(&self) -> usize {
-        self.payload.size() + self.annotation_bytes()
+    /// About how many bytes it takes. The envelope counts too, or a completion could hold millions
+    /// of empty messages.
+    pub(crate) fn weight(&self) -> usize {
+        256 + self.payload.size() + self.annotation_bytes()
     }
 
     pub(super) fn annotation_bytes(&self) -> usize {

@@ -1,9 +1,6 @@
 //! Checks input against the limits, before anything is stored.
 
-use super::{Completion, Error, Json, Message, Registration, Result, Settings, seconds};
-
-/// What an envelope is counted as, so that a completion cannot hold millions of empty messages.
-const ENVELOPE_BYTES: usize = 256;
+use super::{ContextChange, Error, Json, Message, Registration, Result, Settings, seconds};
 
 fn at_most(
     actual: usize,
@@ -73,13 +70,18 @@ impl Settings {
         }
     }
 
-    pub(crate) fn check_completion(&self, completion: &Completion) -> Result<()> {
-        self.check_json("result", &completion.result)?;
-        completion
-            .context
-            .iter()
-            .try_for_each(|change| self.check_json("context", change.json()))?;
-        let bytes = completion.content_bytes() + completion.send.len() * ENVELOPE_BYTES;
+    pub(crate) fn check_completion(
+        &self,
+        result: &Json,
+        send: &[Message],
+        context: Option<&ContextChange>,
+    ) -> Result<()> {
+        let context = context.map(ContextChange::json);
+        self.check_json("result", result)?;
+        context.map_or(Ok(()), |change| self.check_json("context", change))?;
+        let bytes = result.size()
+            + context.map_or(0, Json::size)
+            + send.iter().map(Message::weight).sum::<usize>();
         at_most(bytes, self.max_completion_bytes, "max_completion_bytes", || {
             "the size of the completion".into()
         })

@@ -14,7 +14,6 @@ mod settings;
 mod target;
 mod time;
 
-pub(crate) use command::Push;
 pub use command::{Ack, Command, Completion, Failure, Reply, Selection};
 pub use context::{Context, ContextChange, ContextRef};
 pub use envelope::{Message, kind};

@@ -3,11 +3,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use super::disk::SimDisk;
-use crate::engine::{Call, Clock, Crew, Engine, Job, Lane, Machine};
-use crate::message::{Caller, Command, Push, Reply, Result, SessionId, Settings};
+use crate::broker::Push;
+use crate::engine::{Call, Clock, Crew, Engine, Job, Lane, Machine, PendingReply, Responder};
+use crate::message::{Caller, Command, Reply, Result, SessionId, Settings};
 
 /// 2030-01-01, in microseconds.
 const EPOCH: i64 = 1_893_456_000_000_000;
@@ -22,8 +23,6 @@ pub(crate) struct Rig {
     random: fastrand::Rng,
     sessions: u64,
 }
-
-pub(crate) type Awaited = oneshot::Receiver<Result<Reply>>;
 
 impl Rig {
     /// The bus is not open yet. Its sizes are so small that a few messages fill segments and checkpoints.
@@ -101,8 +100,8 @@ impl Rig {
         )
     }
 
-    pub fn submit(&mut self, caller: &Arc<Caller>, command: Command) -> Awaited {
-        let (responder, awaited) = oneshot::channel();
+    pub fn submit(&mut self, caller: &Arc<Caller>, command: Command) -> PendingReply {
+        let (responder, awaited) = Responder::new();
         self.engine().submit(Call { caller: caller.clone(), command, responder: Some(responder) });
         awaited
     }
@@ -138,7 +137,7 @@ impl Rig {
     pub fn call(&mut self, command: Command) -> Result<Reply> {
         let mut awaited = self.submit(&Arc::new(Caller::admin()), command);
         self.settle();
-        awaited.try_recv().expect("the command has been answered")
+        awaited.try_take().expect("the command has been answered")
     }
 }
 

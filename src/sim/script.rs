@@ -10,9 +10,10 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 use tokio::sync::mpsc;
 
-use super::rig::{Awaited, Rig};
-use crate::engine::Clock;
-use crate::message::{Caller, Command, LeaseId, Location, Push, Reply, Settings, Time, from_json};
+use super::rig::Rig;
+use crate::broker::Push;
+use crate::engine::{Clock, PendingReply};
+use crate::message::{Caller, Command, LeaseId, Location, Reply, Settings, Time, from_json};
 
 pub(super) fn check(story: &str) {
     Script::new().run(story);
@@ -24,7 +25,7 @@ pub(super) struct Script {
     sessions: BTreeMap<String, (Arc<Caller>, mpsc::UnboundedReceiver<Push>)>,
     /// Each agent's latest lease on each message.
     leases: BTreeMap<(String, String), LeaseId>,
-    awaited: Vec<(String, Awaited)>,
+    awaited: Vec<(String, PendingReply)>,
 }
 
 impl Script {
@@ -213,7 +214,7 @@ impl Script {
     fn listen(&mut self) -> Vec<String> {
         let mut said = Vec::new();
         self.awaited.retain_mut(|(label, awaited)| {
-            let Ok(answer) = awaited.try_recv() else { return true };
+            let Some(answer) = awaited.try_take() else { return true };
             said.extend(answer.map_or_else(
                 |error| Some(format!("{label} {}", error.code())),
                 |reply| describe(label, reply),
@@ -223,7 +224,8 @@ impl Script {
         for (agent, (_, pushes)) in &mut self.sessions {
             while let Ok(push) = pushes.try_recv() {
                 said.push(match push {
-                    Push::Deliver { lease, attempt, message } => {
+                    Push::Deliver { lease, attempt, parcel } => {
+                        let message = parcel.open();
                         // The bus's own messages have ids that no story could know.
                         let is_generated = uuid::Uuid::parse_str(&message.id).is_ok();
                         let parent = message.parent_id.as_deref().unwrap_or_default();

@@ -2,20 +2,23 @@
 
 use std::borrow::Cow;
 
+use bytes::{Bytes, BytesMut};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, encode_into};
-use crate::message::{ContextRef, Json, Message, Target, kind};
+use super::{Contents, Entry, encode_into};
+use crate::message::{ContextRef, Json, Message, Result, Seq, Target, kind};
+
+const POOL_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
     id: &'a str,
     created_micros: i64,
+    target: Cow<'a, Target>,
     fields: Vec<Field<'a>>,
 }
 
-/// The target, priority and pinned version are not here: the entry has them.
 #[derive(Serialize, Deserialize)]
 enum Field<'a> {
     Kind(&'a str),
@@ -52,18 +55,23 @@ impl Message {
         let tags = self.tags.iter().map(|(name, value)| Field::Tag(name, value));
         let fields = optional.into_iter().flatten().chain(tags).collect();
         encode_into(
-            &Envelope { id: &self.id, created_micros: created.as_microsecond(), fields },
+            &Envelope {
+                id: &self.id,
+                created_micros: created.as_microsecond(),
+                target: Cow::Borrowed(&self.target),
+                fields,
+            },
             out,
         );
         out.extend_from_slice(self.payload.as_str().as_bytes());
     }
 
-    pub(super) fn decode(entry: &Entry, bytes: &[u8]) -> Option<Self> {
+    fn decode(stamp: Stamp, bytes: &[u8]) -> Option<Self> {
         let (envelope, payload) = postcard::take_from_bytes::<Envelope>(bytes).ok()?;
         let payload = Json::from_stored(str::from_utf8(payload).ok()?);
-        let mut message = Self::new(entry.route.target.clone(), payload).with_id(envelope.id);
-        message.seq = Some(entry.seq);
-        message.priority = Some(entry.priority);
+        let mut message = Self::new(envelope.target.into_owned(), payload).with_id(envelope.id);
+        message.seq = Some(stamp.seq);
+        message.priority = Some(stamp.priority);
         message.created_at = Some(Timestamp::from_microsecond(envelope.created_micros).ok()?);
         for field in envelope.fields {
             match field {
@@ -82,7 +90,7 @@ impl Message {
                 Field::OrderKey(key) => message.order_key = Some(key.into()),
                 Field::ReplyTo(target) => message.reply_to = Some(target.into_owned()),
                 Field::Conversation(id) => {
-                    let snapshot_version = entry.pin().map(|pin| pin.version);
+                    let snapshot_version = stamp.snapshot_version;
                     message.context_ref =
                         Some(ContextRef { conversation_id: id.into(), snapshot_version });
                 }
@@ -92,5 +100,53 @@ impl Message {
         }
         message.trace_id.get_or_insert_with(|| envelope.id.into());
         Some(message)
+    }
+}
+
+/// The parts of a message that its entry holds, and its envelope does not.
+#[derive(Clone, Copy)]
+struct Stamp {
+    seq: Seq,
+    priority: u8,
+    snapshot_version: Option<u64>,
+}
+
+/// A message on its way to an agent. It is decoded on the agent's thread, not the engine's.
+pub(crate) struct Parcel {
+    stamp: Stamp,
+    envelope: Bytes,
+}
+
+impl Parcel {
+    pub fn open(self) -> Message {
+        Message::decode(self.stamp, &self.envelope).expect("the envelope passed its checksum")
+    }
+}
+
+impl Entry {
+    pub fn message(&self, contents: &dyn Contents) -> Result<Message> {
+        Message::decode(self.stamp(), &contents.bytes(self.envelope)?)
+            .ok_or_else(|| contents.damaged(self.envelope))
+    }
+
+    /// Cuts the parcel's bytes from `pool`.
+    pub fn parcel(&self, contents: &dyn Contents, pool: &mut BytesMut) -> Result<Parcel> {
+        let bytes = contents.bytes(self.envelope)?;
+        if bytes.len() > POOL_BYTES {
+            return Ok(Parcel { stamp: self.stamp(), envelope: bytes.into_owned().into() });
+        }
+        if pool.capacity() < bytes.len() && !pool.try_reclaim(bytes.len()) {
+            *pool = BytesMut::with_capacity(POOL_BYTES);
+        }
+        pool.extend_from_slice(&bytes);
+        Ok(Parcel { stamp: self.stamp(), envelope: pool.split().freeze() })
+    }
+
+    fn stamp(&self) -> Stamp {
+        Stamp {
+            seq: self.seq,
+            priority: self.priority,
+            snapshot_version: self.pin().map(|pin| pin.version),
+        }
     }
 }

@@ -13,6 +13,7 @@ mod view;
 
 pub(crate) use body::{Body, Contents, Extent};
 pub(crate) use entry::{Attempt, Ending, Entry, Phase, Pin, Route, Term};
+pub(crate) use envelope::Parcel;
 pub(crate) use event::{Event, Totals};
 pub(crate) use row::{AgentRecord, Cancellation, Fact, FactKey, Row, RowKey, Snapshot};
 pub(crate) use view::{ContextChain, FailureNote};

@@ -20,11 +20,6 @@ fn parsed<T: DeserializeOwned>(contents: &dyn Contents, extent: Extent) -> Resul
 }
 
 impl Entry {
-    pub fn message(&self, contents: &dyn Contents) -> Result<Message> {
-        Message::decode(self, &contents.bytes(self.envelope)?)
-            .ok_or_else(|| contents.damaged(self.envelope))
-    }
-
     /// Its result or fault, once it has ended.
     pub fn outcome(&self, contents: &dyn Contents) -> Result<Option<Result<Json, Fault>>> {
         Ok(match self.phase {

@@ -1,1 +1,9 @@
-//! x
+//! The `tapebus` command, run as users run it.
+
+mod commands;
+mod corpora;
+mod input;
+mod kills;
+mod replay;
+mod sandbox;
+mod work;

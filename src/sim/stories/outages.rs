@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 use super::*;
-use crate::message::{Failure, Json, Message, Push, Registration};
+use crate::broker::Push;
+use crate::message::{Failure, Json, Message, Registration};
 
 #[test]
 fn a_twenty_minute_outage_with_5000_tasks_queued_leaves_no_dead_letter() {
