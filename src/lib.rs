@@ -22,7 +22,7 @@
 //! ```
 
 // Some of the vocabulary serves only the optional features.
-#![cfg_attr(not(feature = "replay"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 // Each module imports only from those above it.
 mod message;
@@ -43,6 +43,8 @@ mod bus;
 
 mod agent;
 
+pub mod upkeep;
+
 #[cfg(feature = "process")]
 pub mod session;
 
@@ -52,11 +54,11 @@ pub mod corpus;
 #[cfg(feature = "replay")]
 pub mod replay;
 
-#[cfg(test)]
-mod sim;
+#[cfg(any(test, feature = "simulator"))]
+pub mod sim;
 
 pub use agent::{Agent, Until};
-pub use bus::{Builder, Bus, Delivery, Inbox, Incoming, Interceptor, Scan};
+pub use bus::{Builder, Bus, Delivery, Erasure, Inbox, Incoming, Interceptor, Scan};
 pub use engine::PendingReply;
 pub use jiff::Timestamp;
 pub use message::*;

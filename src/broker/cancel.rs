@@ -137,7 +137,7 @@ impl Broker {
         Ok(is_in_tree)
     }
 
-    fn cancel_one(&mut self, turn: &mut Turn, seq: Seq) -> Result<()> {
+    pub(super) fn cancel_one(&mut self, turn: &mut Turn, seq: Seq) -> Result<()> {
         if self.ledger[seq].phase == Phase::Leased {
             self.end_attempt(turn, seq, AttemptOutcome::Cancelled, None);
         }

@@ -40,7 +40,10 @@ impl Broker {
             };
             match self.advance_context(turn, conversation, pin.version, change, None) {
                 Err(stale @ Error::StaleContext { .. }) => {
+                    // The event drops its pin.
+                    self.lookups.remove(&self.ledger[seq]);
                     self.end_attempt(turn, seq, AttemptOutcome::StaleContext, None);
+                    self.lookups.add(&self.ledger[seq]);
                     self.requeue(turn, seq, None, false);
                     return Ok(Answer::Refused(stale));
                 }

@@ -4,7 +4,7 @@ use super::{Answer, Broker, Turn};
 use crate::message::{Caller, ContextChange, Error, Key, LeaseId, Reply, Result};
 use crate::stored::{ContextChain, Entry, Event, Pin, Row, RowKey, Snapshot};
 
-fn snapshot(turn: &mut Turn, key: RowKey) -> Result<Option<Snapshot>> {
+pub(super) fn snapshot(turn: &mut Turn, key: RowKey) -> Result<Option<Snapshot>> {
     Ok(match turn.tape.row(&key)? {
         Some(Row::Snapshot(snapshot)) => Some(snapshot),
         _ => None,
@@ -145,7 +145,10 @@ impl Broker {
             ContextChange::Append(_) => latest.pin.base,
         };
         let snapshot = Snapshot { pin: Pin { version, base }, content: turn.attach(json), shape };
-        self.emit(turn, Event::ContextWritten { conversation, snapshot, is_latest: true });
+        self.emit(
+            turn,
+            Event::ContextWritten { conversation, snapshot, is_latest: true, is_copy: false },
+        );
         Ok(version)
     }
 }

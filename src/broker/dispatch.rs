@@ -50,6 +50,9 @@ impl Broker {
         self.grant(turn, seq, agent);
 
         let entry = &self.ledger[seq];
+        if pin.is_some() {
+            self.lookups.add(entry);
+        }
         let parcel = entry.parcel(turn.tape, &mut self.parcels)?;
         let push =
             Push::Deliver { lease: entry.lease(), attempt: entry.spent.saturating_add(1), parcel };

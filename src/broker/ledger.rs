@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 use super::Archive;
 use crate::message::{Ack, AttemptOutcome, Counts, Key, Name, Seq, Time};
 use crate::stored::{
-    Attempt, Ending, Entry, Event, Fact, FactKey, Phase, Route, Row, RowKey, Term, Totals,
+    Attempt, Body, Ending, Entry, Event, Fact, FactKey, Phase, Route, Row, RowKey, Term, Totals,
 };
 
 /// An outage can cause thousands of deliveries. Past this many, free ones are forgotten first.
@@ -19,7 +19,8 @@ const ATTEMPTS_KEPT: usize = 100;
 pub(crate) struct Ledger {
     live: BTreeMap<Seq, Box<Entry>>,
     ids: HashMap<Key, Seq>,
-    facts: BTreeMap<FactKey, Fact>,
+    /// Each with the address of the frame body that noted it.
+    facts: BTreeMap<FactKey, (Fact, u64)>,
     totals: Totals,
     /// Of the live messages only.
     counts: Counts,
@@ -31,8 +32,8 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    pub fn from_checkpoint(totals: Totals, facts: Vec<Fact>) -> Self {
-        let facts = facts.into_iter().map(|fact| (fact.key(), fact)).collect();
+    pub fn from_checkpoint(totals: Totals, facts: Vec<(Fact, u64)>) -> Self {
+        let facts = facts.into_iter().map(|noted| (noted.0.key(), noted)).collect();
         Self { totals, facts, checkpointed: totals.last_seq, ..Self::default() }
     }
 
@@ -71,18 +72,34 @@ impl Ledger {
     }
 
     pub fn facts(&self) -> impl Iterator<Item = &Fact> {
-        self.facts.values()
+        self.facts.values().map(|(fact, _)| fact)
+    }
+
+    pub fn noted(&self, key: &FactKey) -> Option<&(Fact, u64)> {
+        self.facts.get(key)
+    }
+
+    pub fn apply_all(&mut self, body: Body, archive: &mut dyn Archive) {
+        body.events
+            .into_iter()
+            .for_each(|event| self.apply(event, body.time, body.address, archive));
     }
 
     /// An event about a message that is not here does nothing: the message's start has left the
     /// log, and a later record of its whole state follows if it is still wanted.
-    pub fn apply(&mut self, event: Event, time: Time, archive: &mut dyn Archive) {
+    pub fn apply(
+        &mut self,
+        event: Event,
+        time: Time,
+        body_address: u64,
+        archive: &mut dyn Archive,
+    ) {
         match event {
             Event::Stored(entry) => {
                 self.totals.last_seq = self.totals.last_seq.max(entry.seq);
                 self.remove(entry.seq);
                 self.touch(entry.seq);
-                if entry.is_finished() { archive.put_finished(&entry) } else { self.insert(entry) }
+                if entry.is_finished() { retire(&entry, time, archive) } else { self.insert(entry) }
             }
             Event::Delivered { seq, agent, pin } => self.update(seq, |entry| {
                 begin_attempt(entry, agent, time);
@@ -119,12 +136,8 @@ impl Ledger {
             Event::Ended { seq, how, outcome } => {
                 let Some(mut entry) = self.remove(seq) else { return };
                 entry.phase = Phase::Ended { how, at: time, outcome };
-                *if how == Ending::Done {
-                    &mut self.totals.done
-                } else {
-                    &mut self.totals.cancelled
-                } += 1;
-                archive.put_finished(&entry);
+                *self.finished_count(how) += 1;
+                retire(&entry, time, archive);
             }
             Event::Redriven { seq, turn } => {
                 self.totals.last_seq = self.totals.last_seq.max(turn);
@@ -136,7 +149,13 @@ impl Ledger {
                     entry.set(Term::Redriven { at: time, turn });
                 });
             }
-            Event::ContextWritten { conversation, snapshot, is_latest } => {
+            Event::ContextWritten { conversation, snapshot, is_latest, is_copy } => {
+                if !is_copy {
+                    archive.put_row(
+                        RowKey::LastUsed(conversation, snapshot.pin.base),
+                        Some(Row::LastUsed(time)),
+                    );
+                }
                 archive.put_row(
                     RowKey::Snapshot(conversation, snapshot.pin.version),
                     Some(Row::Snapshot(snapshot)),
@@ -149,15 +168,37 @@ impl Ledger {
                 }
             }
             Event::Noted(fact) => {
-                archive.put_row(RowKey::Fact(fact.key()), Some(Row::Fact(fact.clone())));
-                self.facts.insert(fact.key(), fact);
+                archive
+                    .put_row(RowKey::Fact(fact.key()), Some(Row::Fact(fact.clone(), body_address)));
+                self.facts.insert(fact.key(), (fact, body_address));
             }
             Event::Retracted(key) => {
                 self.facts.remove(&key);
                 archive.put_row(RowKey::Fact(key), None);
             }
             Event::ClockMoved { skew_micros } => self.totals.skew_micros = skew_micros,
+            Event::Forgotten { seq, how } => {
+                *self.finished_count(how) = self.finished_count(how).saturating_sub(1);
+                self.remove(seq);
+                archive.forget_finished(seq);
+            }
+            Event::ContextForgotten { conversation, versions, is_whole } => {
+                let keys = versions.into_iter().flat_map(|version| {
+                    [
+                        RowKey::Snapshot(conversation, version),
+                        RowKey::LastUsed(conversation, version),
+                    ]
+                });
+                keys.chain(is_whole.then_some(RowKey::LatestSnapshot(conversation)))
+                    .for_each(|key| archive.put_row(key, None));
+            }
+            Event::Trimmed(totals) => self.totals = totals,
+            Event::Purging { through } => self.totals.purge_through = through,
         }
+    }
+
+    fn finished_count(&mut self, how: Ending) -> &mut u64 {
+        if how == Ending::Done { &mut self.totals.done } else { &mut self.totals.cancelled }
     }
 
     fn update(&mut self, seq: Seq, change: impl FnOnce(&mut Entry)) {
@@ -204,6 +245,15 @@ impl std::ops::Index<Seq> for Ledger {
 
     fn index(&self, seq: Seq) -> &Entry {
         self.get(seq).expect("the broker refers only to live messages")
+    }
+}
+
+fn retire(entry: &Entry, time: Time, archive: &mut dyn Archive) {
+    archive.put_finished(entry);
+    if let Some((conversation, pin)) =
+        entry.conversation().zip(entry.pin()).filter(|(_, pin)| pin.version > 0)
+    {
+        archive.put_row(RowKey::LastUsed(conversation, pin.base), Some(Row::LastUsed(time)));
     }
 }
 

@@ -21,6 +21,7 @@ mod publish;
 mod queries;
 mod queue;
 mod restart;
+mod retention;
 mod retry;
 mod router;
 mod tape;
@@ -35,6 +36,7 @@ use bytes::BytesMut;
 use foldhash::HashMap;
 
 pub(crate) use ledger::Ledger;
+pub(crate) use retention::{Horizon, Origin};
 pub(crate) use tape::{Answer, Archive, Effect, Push, Reading, Tape, Ticket, Turn};
 
 use self::agents::Agents;
@@ -158,6 +160,10 @@ impl Broker {
             Command::DeadLetter { id } => self.dead_letter(turn, caller, id),
             Command::Redrive { id } => self.redrive(turn, caller, id).map(done),
             Command::Discard { id } => self.discard(turn, caller, id).map(done),
+            Command::Forget { ids, conversation_id } => {
+                self.forget(turn, caller, ids, conversation_id.as_deref())
+            }
+            Command::Purge {} => caller.require_admin().map(|()| Answer::Purge),
         }
     }
 
@@ -174,7 +180,7 @@ impl Broker {
     /// Records an event and applies it, just as recovery will.
     pub fn emit(&mut self, turn: &mut Turn, event: Event) {
         let body_address = turn.tape.record(&event);
-        self.ledger.apply(event.located(body_address), turn.now.time, turn.tape);
+        self.ledger.apply(event.located(body_address), turn.now.time, body_address, turn.tape);
     }
 }
 

@@ -18,17 +18,28 @@ pub(super) struct Lookups {
     /// Unfinished messages by order key and turn.
     pub orders: BTreeMap<(Key, Seq), Seq>,
     pub dead: BTreeSet<Seq>,
+    /// Messages by the conversation and base version that they pin.
+    pins: BTreeSet<(Key, u64, Seq)>,
 }
 
 impl Lookups {
     pub fn add(&mut self, entry: &Entry) {
         self.families.extend(family_key(entry));
         self.traces.extend(trace_key(entry));
+        self.pins.extend(pin_key(entry));
     }
 
     pub fn remove(&mut self, entry: &Entry) {
         family_key(entry).map(|key| self.families.remove(&key));
         trace_key(entry).map(|key| self.traces.remove(&key));
+        pin_key(entry).map(|key| self.pins.remove(&key));
+    }
+
+    pub fn is_pinned(&self, conversation: Key, base: u64) -> bool {
+        self.pins
+            .range((conversation, base, Seq::MIN)..=(conversation, base, Seq::MAX))
+            .next()
+            .is_some()
     }
 
     /// The live messages after `after` that descend from `root`.
@@ -43,6 +54,10 @@ impl Lookups {
 
 fn family_key(entry: &Entry) -> Option<(Seq, Seq)> {
     entry.parent().map(|_| (entry.root(), entry.seq))
+}
+
+fn pin_key(entry: &Entry) -> Option<(Key, u64, Seq)> {
+    Some((entry.conversation()?, entry.pin()?.base, entry.seq))
 }
 
 fn trace_key(entry: &Entry) -> Option<(u64, Seq)> {

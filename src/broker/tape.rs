@@ -6,6 +6,7 @@ use crate::stored::{Contents, Entry, Event, Extent, Parcel, Row, RowKey};
 /// Takes the state that leaves memory. Applying an event writes here and never reads.
 pub(crate) trait Archive {
     fn put_finished(&mut self, entry: &Entry);
+    fn forget_finished(&mut self, seq: Seq);
     /// `None` removes the row.
     fn put_row(&mut self, key: RowKey, row: Option<Row>);
 }
@@ -23,6 +24,8 @@ pub(crate) trait Tape: Archive + Contents {
     fn finished_by_id(&mut self, id: Key) -> Result<Option<Entry>>;
     fn finished_after(&mut self, seq: Seq, limit: usize) -> Result<Vec<Entry>>;
     fn row(&mut self, key: &RowKey) -> Result<Option<Row>>;
+    /// The versions of a conversation that history holds.
+    fn versions(&mut self, conversation: Key) -> Result<Vec<u64>>;
 }
 
 /// One moment of the broker's work.
@@ -72,6 +75,8 @@ pub(crate) enum Answer {
     Later,
     /// The reply needs content, which is read beside the engine.
     Read(Reading),
+    /// The engine answers once all that is forgotten has left the disk.
+    Purge,
 }
 
 pub(crate) type Reading = Box<dyn FnOnce(&dyn Contents) -> Result<Reply> + Send>;

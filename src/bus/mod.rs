@@ -2,13 +2,16 @@
 
 mod builder;
 mod delivery;
+mod erase;
 mod inbox;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use builder::Builder;
+pub(crate) use builder::read_settings;
 pub use delivery::Delivery;
+pub use erase::Erasure;
 pub use inbox::{Inbox, Incoming};
 
 use crate::engine::{Link, PendingReply};
@@ -94,7 +97,11 @@ impl Bus {
 
     /// Walks all the pages of a listing.
     pub fn scan(&self, select: Selection) -> Scan {
-        Scan { bus: self.clone(), select, page: Vec::new().into_iter(), next: Some(Seq::MIN) }
+        self.scan_after(select, Seq::MIN)
+    }
+
+    fn scan_after(&self, select: Selection, after: Seq) -> Scan {
+        Scan { bus: self.clone(), select, page: Vec::new().into_iter(), next: Some(after) }
     }
 
     /// The bus at a glance.

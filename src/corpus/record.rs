@@ -96,13 +96,16 @@ impl Recorder<'_> {
 
     async fn write_case(&mut self, report: &Report, was_called: bool) -> Result<()> {
         // A cancelled handler never gave its answer, so there is nothing to hold a new one to.
-        let attempt = report.attempts.last().filter(|_| report.state != State::Cancelled);
+        let mut attempt = report.attempts.last().filter(|_| report.state != State::Cancelled);
+        // Nor can it be replayed without its context.
+        if let Some(reference) = report.message.context_ref.as_ref().filter(|_| attempt.is_some())
+            && !self.write_context(reference).await?
+        {
+            attempt = None;
+        }
         let mut exchange = exchange_of(report);
         exchange.handled_by = attempt.map(|attempt| attempt.agent.clone());
         exchange.incidental = report.message.parent_id.is_some() && !was_called;
-        if let Some(reference) = report.message.context_ref.as_ref().filter(|_| attempt.is_some()) {
-            self.write_context(reference).await?;
-        }
         self.write(exchange)?;
         for &call in attempt.iter().flat_map(|attempt| &attempt.calls) {
             if Some(call) > report.message.seq {
@@ -132,27 +135,26 @@ impl Recorder<'_> {
         self.out.write(Line::Message(Box::new(exchange)))
     }
 
-    async fn write_context(&mut self, reference: &ContextRef) -> Result<()> {
-        let (conversation_id, Some(version @ 1..)) =
-            (&reference.conversation_id, reference.snapshot_version)
+    /// False if history no longer holds it.
+    async fn write_context(&mut self, reference: &ContextRef) -> Result<bool> {
+        let (conversation_id, Some(snapshot_version @ 1..)) =
+            (reference.conversation_id.clone(), reference.snapshot_version)
         else {
-            return Ok(());
+            return Ok(true);
         };
-        if !self.contexts.written.insert((conversation_id.clone(), version)) {
-            return Ok(());
+        if self.contexts.written.contains(&(conversation_id.clone(), snapshot_version)) {
+            return Ok(true);
         }
-        let state = match self.bus.context(conversation_id, Some(version)).await {
-            // Replay names the missing context, if it is ever asked for this case.
-            Err(Error::NotFound(_)) => return Ok(()),
+        let state = match self.bus.context(&conversation_id, Some(snapshot_version)).await {
+            Err(Error::NotFound(_)) => return Ok(false),
             context => context?.state,
         };
-        let change = self.contexts.change_to(conversation_id, state);
+        self.contexts.written.insert((conversation_id.clone(), snapshot_version));
+        let change = self.contexts.change_to(&conversation_id, state);
         self.recorded.contexts += 1;
-        self.out.write(Line::Context(ContextLine {
-            conversation_id: conversation_id.clone(),
-            snapshot_version: version,
-            change,
-        }))
+        self.out
+            .write(Line::Context(ContextLine { conversation_id, snapshot_version, change }))
+            .map(|()| true)
     }
 }
 

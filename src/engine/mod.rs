@@ -4,6 +4,7 @@
 //! simulator runs the very code that [`Link`] runs on a thread.
 
 mod clock;
+mod compaction;
 mod crew;
 mod link;
 mod outbox;
@@ -20,16 +21,19 @@ pub(crate) use clock::Clock;
 pub(crate) use crew::{Crew, Job, Lane};
 pub(crate) use link::Link;
 pub(crate) use outbox::Mailbox;
-pub(crate) use recover::holds_a_bus;
+pub(crate) use recover::{DAMAGED_PREFIX, REPAIRING, Replay, holds_a_bus, lost_start, rebuild};
 pub use responder::PendingReply;
 pub(crate) use responder::Responder;
+pub(crate) use storage::index_error;
 
 use self::clock::BusClock;
+use self::compaction::Compaction;
 use self::outbox::Outbox;
 use self::space::{Space, Tier};
 use self::storage::Storage;
 use crate::broker::{Answer, Broker, Turn};
 use crate::disk::Disk;
+use crate::log::FIRST_ADDRESS;
 use crate::message::{Caller, Command, Error, Now, Reply, Result, SessionId, Settings, Time};
 use crate::stored::Event;
 
@@ -70,6 +74,7 @@ pub(crate) struct Engine {
     broker: Broker,
     storage: Storage,
     space: Space,
+    compaction: Compaction,
     clock: BusClock,
     outbox: Outbox,
     /// Work in progress that waits for room on a full disk, in order.
@@ -87,6 +92,7 @@ impl Engine {
     pub fn open(machine: Machine, settings: Arc<Settings>) -> Result<Self> {
         let lock = machine.disk.lock()?;
         let (storage, ledger) = recover::recover(&machine, &settings)?;
+        let start = ledger.totals().log_start.max(FIRST_ADDRESS);
         let mut engine = Self {
             clock: BusClock::resume(
                 machine.clock,
@@ -94,7 +100,8 @@ impl Engine {
                 ledger.totals().skew_micros,
             ),
             broker: Broker::new(ledger, settings.clone(), machine.seed),
-            space: Space::new(machine.crew, settings.clone()),
+            space: Space::new(machine.crew, settings.clone(), start),
+            compaction: Compaction::new(start),
             settings,
             storage,
             outbox: Outbox::default(),
@@ -160,6 +167,7 @@ impl Engine {
     fn try_close(&mut self) -> Result<()> {
         let now = self.now();
         self.decide(now, |broker, turn| broker.shut_down(turn));
+        self.note_clock(now);
         self.commit(now)?;
         self.mark(now)?;
         self.storage.checkpoint_now(self.broker.ledger())
@@ -192,6 +200,9 @@ impl Engine {
         if let Answer::Now(Reply::Status(status)) = &mut answer {
             status.problems.extend(self.space.problem(&self.storage.log));
         }
+        if let Answer::Purge = answer {
+            self.compaction.request_purge(ticket);
+        }
         if let (Some(responder), Answer::Now(_)) = (&mut call.responder, &answer) {
             responder.spent = Some(call.command);
         }
@@ -205,6 +216,9 @@ impl Engine {
         let mut turn = Turn { now, tape: &mut self.storage, effects: self.outbox.effects() };
         let decided = act(&mut self.broker, &mut turn);
         turn.tape.end_frame();
+        if self.storage.log.unsynced_bytes() > 0 {
+            self.unsynced_since.get_or_insert(now.time);
+        }
         decided
     }
 
@@ -219,6 +233,7 @@ impl Engine {
             self.execute(call)?;
         }
         let now = self.now();
+        self.note_clock(now);
         let mut steps = 0;
         let mut is_halted = !self.parked.is_empty();
         let has_more = loop {
@@ -233,9 +248,6 @@ impl Engine {
             }
         };
 
-        if self.storage.log.unsynced_bytes() > 0 {
-            self.unsynced_since.get_or_insert(now.time);
-        }
         let linger_ends = self.unsynced_since.map(|since| since + LINGER);
         if self.outbox.len() > 0 || has_more || linger_ends.is_some_and(|end| end <= now.time) {
             self.commit(now)?;
@@ -244,6 +256,7 @@ impl Engine {
         if marker_due.is_some_and(|due| due <= now.time) && self.unsynced_since.is_none() {
             self.mark(now)?;
         }
+        let compaction_due = self.compact(now)?;
         self.storage.tend_index(self.broker.ledger())?;
         self.space.tend(&self.storage.log, now.time)?;
 
@@ -255,6 +268,7 @@ impl Engine {
                 .map(|since| since + LINGER)
                 .or(self.unmarked_since.map(|since| since + self.settings.marker_delay)),
             self.space.next_try(),
+            compaction_due,
         ];
         let sleep = deadlines.into_iter().flatten().min().map(|deadline| deadline.since(now));
         self.clock.expect(if is_halted { None } else { Some(sleep.unwrap_or(Duration::MAX)) });
@@ -264,18 +278,25 @@ impl Engine {
     /// Append, sync, and only then let anything leave: no reply, no delivery, no read of the new state.
     fn commit(&mut self, now: Now) -> Result<()> {
         if self.storage.log.unsynced_bytes() > 0 {
-            if now.skew_micros.abs_diff(self.broker.ledger().totals().skew_micros)
-                > CLOCK_TOLERANCE_MICROS
-            {
-                self.decide(now, |broker, turn| {
-                    broker.emit(turn, Event::ClockMoved { skew_micros: now.skew_micros })
-                });
-            }
+            self.note_clock(now);
             self.sync(now)?;
             (self.unsynced_since, self.unmarked_since) = (None, Some(now.time));
         }
         self.outbox.release(&self.storage);
         Ok(())
+    }
+
+    /// So that a jump of the wall clock now is not taken for time that passed while the bus was closed.
+    fn note_clock(&mut self, now: Now) {
+        if now.skew_micros.abs_diff(self.broker.ledger().totals().skew_micros)
+            > CLOCK_TOLERANCE_MICROS
+        {
+            self.emit(now, Event::ClockMoved { skew_micros: now.skew_micros });
+        }
+    }
+
+    fn emit(&mut self, now: Now, event: Event) {
+        self.decide(now, |broker, turn| broker.emit(turn, event));
     }
 
     /// Vouches for the last group, so that damage to it cannot pass as a torn write.

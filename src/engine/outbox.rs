@@ -51,7 +51,7 @@ impl Outbox {
             Answer::Now(reply) => self.answers.push((responder, Ok(reply))),
             Answer::Refused(error) => self.answers.push((responder, Err(error))),
             Answer::Read(reading) => self.readings.push((responder, reading)),
-            Answer::Later => drop(self.waiting.insert(ticket, responder)),
+            Answer::Later | Answer::Purge => drop(self.waiting.insert(ticket, responder)),
         }
     }
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::crew::{Crew, Lane, Pending};
-use crate::log::Log;
+use crate::log::{Address, Log};
 use crate::message::{Command, Json, Message, Result, Settings, Time};
 
 /// Covers an event and an envelope's names, however long.
-const RECORD_BYTES: usize = 4096;
+pub(super) const RECORD_BYTES: usize = 4096;
 const RETRY: Duration = Duration::from_secs(1);
 
 /// Who may use how much of the prepared space. Each tier leaves a reserve for those below it.
@@ -47,6 +47,8 @@ pub(super) fn needs(command: &mut Command) -> Option<(Tier, u64)> {
         Command::Cancel { .. } | Command::CancelTrace { .. } | Command::Discard { .. } => {
             (Tier::Relief, 0)
         }
+        Command::Forget { ids, .. } => (Tier::Relief, 128 * ids.len()),
+        Command::Purge {} => (Tier::Relief, 0),
         _ => return None,
     };
     let sent: usize = command.outgoing().iter().map(Message::weight).sum();
@@ -59,14 +61,14 @@ pub(super) struct Space {
     preparing: Option<Pending<Result<()>>>,
     /// While the disk is full, when to try again.
     next_try: Option<Time>,
-    /// The segments' bounds as last seen, so that a command takes no lock to check them.
-    start: u64,
-    writable_end: u64,
+    start: Address,
+    /// As last seen, so that a command takes no lock to check it.
+    writable_end: Address,
 }
 
 impl Space {
-    pub fn new(crew: Arc<dyn Crew>, settings: Arc<Settings>) -> Self {
-        Self { crew, settings, preparing: None, next_try: None, start: u64::MAX, writable_end: 0 }
+    pub fn new(crew: Arc<dyn Crew>, settings: Arc<Settings>, start: Address) -> Self {
+        Self { crew, settings, preparing: None, next_try: None, start, writable_end: 0 }
     }
 
     pub fn next_try(&self) -> Option<Time> {
@@ -110,12 +112,41 @@ impl Space {
     pub fn tend(&mut self, log: &Log, now: Time) -> Result<()> {
         let prepared = Pending::poll(&mut self.preparing);
         self.absorb(log, now, prepared)?;
-        if self.lacks(log, Tier::NewWork, self.segment_bytes(log) / 2) == 0 {
+        if self.lacks(log, Tier::NewWork, self.segment_bytes(log) / 2 + RECORD_BYTES as u64) == 0 {
             self.next_try = None;
         } else if self.preparing.is_none() && self.next_try.is_none_or(|next| next <= now) {
             self.prepare(log, 0);
         }
         Ok(())
+    }
+
+    pub fn room(&self, log: &Log) -> u64 {
+        self.writable_end.saturating_sub(log.head())
+    }
+
+    /// Whether segments of `held_bytes` are far more than a log of `needed_bytes` calls for.
+    pub fn is_wasteful(&self, held_bytes: u64, needed_bytes: u64) -> bool {
+        held_bytes
+            > 2 * needed_bytes
+                + 8 * self.settings.reserve_bytes.max(self.segment_bytes_for(needed_bytes))
+    }
+
+    /// Gives back what was prepared for a larger log.
+    pub fn shrink(&mut self, log: &Log, now: Time, needed_bytes: u64) -> Result<()> {
+        let prepared = Pending::wait(&mut self.preparing, &*self.crew);
+        self.absorb(log, now, prepared)?;
+        let shrunk = log.segments().shrink_after(log.head(), self.segment_bytes_for(needed_bytes));
+        self.absorb(log, now, Some(shrunk))
+    }
+
+    /// Tries at once, after segments were deleted.
+    pub fn retry(&mut self, now: Time) {
+        self.next_try = self.next_try.map(|_| now);
+    }
+
+    /// Says where the needed part of the log starts, which sets the size of new segments.
+    pub fn set_start(&mut self, start: Address) {
+        self.start = start;
     }
 
     fn lacks(&self, log: &Log, tier: Tier, bytes: u64) -> u64 {
@@ -124,10 +155,13 @@ impl Space {
         (log.head() + bytes + tier as u64 * reserve).saturating_sub(self.writable_end)
     }
 
-    /// Segments grow with the log, so that a small bus stays small and a large one has few files.
     fn segment_bytes(&self, log: &Log) -> u64 {
-        (log.head().saturating_sub(self.start) / 16)
-            .clamp(self.settings.min_segment_bytes, self.settings.max_segment_bytes)
+        self.segment_bytes_for(log.head().saturating_sub(self.start))
+    }
+
+    /// Segments grow with the log, so that a small bus stays small and a large one has few files.
+    fn segment_bytes_for(&self, log_bytes: u64) -> u64 {
+        (log_bytes / 16).clamp(self.settings.min_segment_bytes, self.settings.max_segment_bytes)
     }
 
     fn prepare(&mut self, log: &Log, lacking: u64) {
@@ -141,8 +175,7 @@ impl Space {
     }
 
     fn absorb(&mut self, log: &Log, now: Time, prepared: Option<Result<()>>) -> Result<()> {
-        (self.start, self.writable_end) =
-            (log.segments().span().start, log.segments().writable_end());
+        self.writable_end = log.segments().writable_end();
         match prepared {
             Some(Err(error)) if error.is_out_of_space() => {
                 if self.next_try.replace(now + RETRY).is_none() {

@@ -6,12 +6,15 @@ use super::crew::{Crew, Lane, Pending};
 use super::recover;
 use crate::broker::{Archive, Ledger, Tape};
 use crate::index::{self, Index, IndexError, Mark, Written};
-use crate::log::{Log, Segments};
+use crate::log::{Address, FIRST_ADDRESS, Log, Segments};
 use crate::message::{Error, Key, Result, Seq, Settings, Time};
 use crate::stored::{Body, Contents, Entry, Event, Extent, Row, RowKey};
 
 /// Publishing waits for the index once this many checkpoints' worth of log is ahead of it.
 const CHECKPOINTS_BEHIND: u64 = 3;
+
+/// About eight times what a message takes there.
+const INDEX_BYTES_PER_MESSAGE: u64 = 1024;
 
 /// The log and the index together, as the broker sees them.
 pub(super) struct Storage {
@@ -23,6 +26,7 @@ pub(super) struct Storage {
     mark: Option<Mark>,
     time: Time,
     checkpointing: Option<Pending<Result<Written, IndexError>>>,
+    shrunk_from: u64,
 }
 
 impl Storage {
@@ -33,7 +37,16 @@ impl Storage {
         crew: Arc<dyn Crew>,
         settings: Arc<Settings>,
     ) -> Self {
-        Self { log, crew, index, settings, mark, time: Time::default(), checkpointing: None }
+        Self {
+            log,
+            crew,
+            index,
+            settings,
+            mark,
+            time: Time::default(),
+            checkpointing: None,
+            shrunk_from: 0,
+        }
     }
 
     pub fn last_time(&self) -> Time {
@@ -74,6 +87,31 @@ impl Storage {
         self.finish_checkpoint()
     }
 
+    /// Has the index cover the log up to `address`, if the disk allows. Otherwise opening would have
+    /// to rebuild it, once the segments before there are gone.
+    pub fn checkpoint_past(&mut self, address: Address, ledger: &mut Ledger) -> Result<()> {
+        if self.index.written().is_some_and(|mark| mark.frame >= address) {
+            Ok(())
+        } else {
+            self.checkpoint_now(ledger)
+        }
+    }
+
+    /// Gives the index's free pages back, once nearly all of it is free.
+    pub fn shrink_index(&mut self, ledger: &mut Ledger) -> Result<()> {
+        let (counts, file_bytes) = (ledger.counts(), self.index.file_bytes());
+        let messages = counts.unfinished() + counts.dead + counts.done + counts.cancelled;
+        // If it did not shrink last time, it holds other rows, and another try would only repeat that.
+        if file_bytes > 4 * self.settings.min_segment_bytes + messages * INDEX_BYTES_PER_MESSAGE
+            && file_bytes != self.shrunk_from
+        {
+            self.checkpoint_now(ledger)?;
+            self.shrunk_from = self.index.file_bytes();
+            self.checkpointing = Some(self.crew.run(Lane::Index, self.index.shrinking()));
+        }
+        Ok(())
+    }
+
     fn start_checkpoint(&mut self, ledger: &mut Ledger) {
         self.mark.into_iter().for_each(|mark| self.index.freeze(ledger, mark));
         self.checkpointing = self
@@ -94,7 +132,7 @@ impl Storage {
             Some(Err(IndexError::Io(error))) => {
                 tracing::warn!(%error, "the checkpoint is postponed")
             }
-            Some(Err(IndexError::Damaged(problem))) => self.rebuild_index(&problem)?,
+            Some(Err(IndexError::Damaged { problem, .. })) => self.rebuild_index(&problem)?,
         }
         Ok(())
     }
@@ -104,6 +142,8 @@ impl Storage {
         // Whatever a checkpoint under way wrote is still in memory, and goes into the new file.
         Pending::wait(&mut self.checkpointing, &*self.crew);
         self.index.close();
+        // Segments must not be deleted under the rebuild.
+        self.crew.finish(Lane::Reads);
         let covered = self.index.written().map_or(0, |mark| mark.end);
         let rebuilt = recover::rebuild(self.log.segments(), covered, &self.settings)?;
         let old = std::mem::replace(&mut self.index, rebuilt);
@@ -114,7 +154,7 @@ impl Storage {
     /// A look-up that meets damage is answered from a rebuilt index, and its caller never knows.
     fn look_up<T>(&mut self, look: impl Fn(&Index) -> Result<T, IndexError>) -> Result<T> {
         let found = match look(&self.index) {
-            Err(IndexError::Damaged(problem)) => {
+            Err(IndexError::Damaged { problem, .. }) => {
                 self.rebuild_index(&problem)?;
                 look(&self.index)
             }
@@ -133,10 +173,10 @@ impl Storage {
     }
 }
 
-pub(super) fn index_error(segments: &Segments, error: IndexError) -> Error {
+pub(crate) fn index_error(segments: &Segments, error: IndexError) -> Error {
     let cause = match error {
         IndexError::Io(cause) => cause,
-        IndexError::Damaged(problem) => io::Error::new(io::ErrorKind::InvalidData, problem),
+        IndexError::Damaged { problem, .. } => io::Error::new(io::ErrorKind::InvalidData, problem),
     };
     Error::io(format_args!("read {}", segments.disk().locate(index::FILE).display()), cause)
 }
@@ -156,8 +196,10 @@ impl Tape for Storage {
 
     fn end_frame(&mut self) {
         if let Some(frame) = self.log.end_frame() {
+            let origin = self.mark.map_or(FIRST_ADDRESS, |mark| mark.origin);
             self.mark = Some(Mark {
                 salt: self.log.segments().salt(),
+                origin,
                 frame,
                 end: self.log.head(),
                 time: self.time,
@@ -180,11 +222,19 @@ impl Tape for Storage {
     fn row(&mut self, key: &RowKey) -> Result<Option<Row>> {
         self.look_up(|index| index.row(key))
     }
+
+    fn versions(&mut self, conversation: Key) -> Result<Vec<u64>> {
+        self.look_up(|index| index.versions(conversation))
+    }
 }
 
 impl Archive for Storage {
     fn put_finished(&mut self, entry: &Entry) {
         self.index.put_finished(entry);
+    }
+
+    fn forget_finished(&mut self, seq: Seq) {
+        self.index.forget_finished(seq);
     }
 
     fn put_row(&mut self, key: RowKey, row: Option<Row>) {

@@ -22,6 +22,8 @@ const FORMAT: u64 = 1;
 pub(crate) struct Mark {
     /// Says which log the frame is in.
     pub salt: u64,
+    /// The first frame that the state was built from. If the log was needed before that, some is lost.
+    pub origin: Address,
     pub frame: Address,
     pub end: Address,
     pub time: Time,
@@ -46,8 +48,8 @@ impl Header {
 pub(super) fn load_ledger(reading: &ReadTransaction, header: Header) -> Result<Ledger> {
     let mut facts = Vec::new();
     for row in reading.open_table(ROWS)?.iter()? {
-        let Row::Fact(fact) = decoded(row?.1.value())? else { break };
-        facts.push(fact);
+        let Row::Fact(fact, address) = decoded(row?.1.value())? else { break };
+        facts.push((fact, address));
     }
     let mut ledger = Ledger::from_checkpoint(header.totals, facts);
     for row in reading.open_table(LIVE)?.iter()? {
@@ -90,6 +92,7 @@ impl Frozen {
             };
         }
         writing.open_table(HEADER)?.insert(FORMAT, &*encode(header))?;
+        ids::remove_through(writing, header.totals.log_start)?;
         ids::write_journal(
             writing,
             header.mark.end,
@@ -156,6 +159,7 @@ impl Index {
             return;
         }
         let header = Header { mark, totals: ledger.totals() };
+        self.ids.drop_through(header.totals.log_start);
         let live = ledger.take_changes().map(|(seq, entry)| (seq, entry.map(encode))).collect();
         let layer = Arc::new(std::mem::take(&mut self.open));
         self.frozen.push(Frozen {
@@ -177,10 +181,18 @@ impl Index {
             .then(|| Checkpoint { store: self.store.clone(), layers: self.frozen.clone() })
     }
 
+    /// The work of giving the file's free pages back, for any thread to do.
+    pub fn shrinking(&self) -> impl FnOnce() -> Result<Written> + Send + use<> {
+        let store = self.store.clone();
+        move || store.shrink().map(|()| Written { layers: 0, generations: Vec::new() })
+    }
+
     /// Drops from memory what a checkpoint has written.
     pub fn settle(&mut self, written: Written) {
-        self.written =
-            self.frozen.drain(..written.layers).next_back().map(|frozen| frozen.header.mark);
         self.ids.add(written.generations);
+        if let Some(Frozen { header, .. }) = self.frozen.drain(..written.layers).next_back() {
+            self.written = Some(header.mark);
+            self.ids.drop_through(header.totals.log_start);
+        }
     }
 }

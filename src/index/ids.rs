@@ -25,6 +25,8 @@ const IDS_PER_BLOCK: usize = 16;
 const BLOCKS_PER_BUCKET: usize = 8;
 const BLOCK_BYTES: usize = 32;
 
+type Bucket = Vec<([u8; 4], Seq)>;
+
 pub(super) type IdMap = HashMap<Key, Seq>;
 
 pub(super) struct Ids {
@@ -83,6 +85,26 @@ impl Ids {
     pub fn add(&mut self, generations: Vec<Generation>) {
         self.generations.extend(generations);
     }
+
+    /// Every message of a generation that was sealed before the log's start has since been
+    /// forgotten, or written again and so put in a later one.
+    pub fn drop_through(&mut self, log_start: Address) {
+        self.generations.retain(|generation| generation.sealed_at > log_start);
+    }
+}
+
+/// As [`Ids::drop_through`], in the file.
+pub(super) fn remove_through(writing: &WriteTransaction, log_start: Address) -> Result<()> {
+    writing.open_table(JOURNAL)?.retain_in(..=log_start, |_, _| false)?;
+    writing.open_table(FILTERS)?.retain_in(..=log_start, |_, _| false)?;
+    Ok(writing.open_table(BUCKETS)?.retain_in(..u128::from(log_start + 1) << 64, |_, _| false)?)
+}
+
+pub(super) fn read_all(reading: &ReadTransaction) -> Result<()> {
+    reading
+        .open_table(BUCKETS)?
+        .iter()?
+        .try_for_each(|row| decoded::<Bucket>(row?.1.value()).map(drop))
 }
 
 pub(super) fn write_journal(
@@ -90,8 +112,6 @@ pub(super) fn write_journal(
     at: Address,
     ids: &[(Key, Seq)],
 ) -> Result<()> {
-    // A table exists once it has been opened for writing.
-    writing.open_table(FILTERS)?;
     let mut journal = writing.open_table(JOURNAL)?;
     if !ids.is_empty() {
         journal.insert(at, &*encode(&ids))?;
@@ -133,8 +153,8 @@ impl Generation {
     pub(super) fn find(&self, reading: &ReadTransaction, id: Key) -> Result<Vec<Seq>> {
         let table = reading.open_table(BUCKETS)?;
         let row = table.get(self.bucket_key(self.block(id) / BLOCKS_PER_BUCKET))?;
-        let row = row.ok_or_else(|| IndexError::Damaged("a bucket of ids is missing".into()))?;
-        let bucket: Vec<([u8; 4], Seq)> = decoded(row.value())?;
+        let row = row.ok_or_else(|| IndexError::damaged("a bucket of ids is missing"))?;
+        let bucket: Bucket = decoded(row.value())?;
         Ok(bucket.into_iter().filter(|(held, _)| *held == tag(id)).map(|(_, seq)| seq).collect())
     }
 

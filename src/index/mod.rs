@@ -9,7 +9,7 @@ mod pages;
 mod store;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Bound, Range};
 use std::sync::Arc;
 
 use redb::{ReadableDatabase, ReadableTable};
@@ -179,6 +179,51 @@ impl Index {
         Ok(entries)
     }
 
+    pub fn versions(&self, conversation: Key) -> Result<Vec<u64>> {
+        let (first, last) =
+            (RowKey::Snapshot(conversation, 0), RowKey::Snapshot(conversation, u64::MAX));
+        let rows = self.rows_between(Some((first, last)))?.into_keys();
+        Ok(rows
+            .filter_map(
+                |key| if let RowKey::Snapshot(_, version) = key { Some(version) } else { None },
+            )
+            .collect())
+    }
+
+    /// The rows between two keys that differ only in their last number, or else all rows.
+    pub fn rows_between(&self, bounds: Option<(RowKey, RowKey)>) -> Result<BTreeMap<RowKey, Row>> {
+        // Numbers are not stored in order, but 0 and the largest still enclose all the others.
+        let (from, to) = bounds
+            .as_ref()
+            .map_or((vec![], vec![u8::MAX]), |(from, to)| (encode(from), encode(to)));
+        let mut rows = self.read(|reading| {
+            let table = reading.open_table(ROWS)?;
+            let decode = |(key, row): (redb::AccessGuard<&[u8]>, redb::AccessGuard<&[u8]>)| {
+                Ok((decoded(key.value())?, decoded(row.value())?))
+            };
+            table.range(&*from..=&*to)?.map(|row| decode(row?)).collect::<Result<BTreeMap<_, _>>>()
+        })?;
+        let bounds = bounds.map_or((Bound::Unbounded, Bound::Unbounded), |(from, to)| {
+            (Bound::Included(from), Bound::Included(to))
+        });
+        for (key, row) in self.layers().rev().flat_map(|layer| layer.rows.range(bounds.clone())) {
+            match row {
+                Some(row) => rows.insert(key.clone(), row.clone()),
+                None => rows.remove(key),
+            };
+        }
+        Ok(rows)
+    }
+
+    /// Reads the parts of the file that no other look-up would, to find damage in them.
+    pub fn read_ids(&self) -> Result<()> {
+        self.read(ids::read_all)
+    }
+
+    pub fn file_bytes(&self) -> u64 {
+        self.store.file_bytes()
+    }
+
     pub fn row(&self, key: &RowKey) -> Result<Option<Row>> {
         match self.layers().find_map(|layer| layer.rows.get(key)) {
             Some(row) => Ok(row.clone()),
@@ -200,6 +245,10 @@ impl Archive for Index {
         self.open.finished.insert(entry.seq, Some(start..self.open.encoded.len()));
         self.open.ids.push((entry.id, entry.seq));
         self.ids.insert(entry.id, entry.seq);
+    }
+
+    fn forget_finished(&mut self, seq: Seq) {
+        self.open.finished.insert(seq, None);
     }
 
     fn put_row(&mut self, key: RowKey, row: Option<Row>) {

@@ -1,8 +1,8 @@
 use std::fmt;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
+use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
 
 use crate::disk::File;
@@ -19,7 +19,7 @@ const STORED_BYTES: usize = CRC_BYTES + PAGE_BYTES;
 pub(super) struct CheckedPages {
     pub file: Arc<dyn File>,
     /// redb reports every later call as "previous I/O error", so the cause is kept here.
-    pub is_damaged: Arc<AtomicBool>,
+    pub damaged_at: Arc<Mutex<Option<u64>>>,
 }
 
 fn checksum(number: u64, page: &[u8]) -> [u8; CRC_BYTES] {
@@ -30,7 +30,7 @@ fn checksum(number: u64, page: &[u8]) -> [u8; CRC_BYTES] {
 
 impl CheckedPages {
     fn damaged(&self, number: u64) -> BackendError {
-        self.is_damaged.store(true, Ordering::Relaxed);
+        self.damaged_at.lock().get_or_insert(number.saturating_mul(STORED_BYTES as u64));
         io::Error::new(io::ErrorKind::InvalidData, format!("page {number} fails its checksum"))
             .into()
     }

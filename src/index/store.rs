@@ -2,7 +2,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use redb::{Database, TableDefinition};
 use serde::de::DeserializeOwned;
 
@@ -26,10 +26,16 @@ pub(super) const ROWS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("row
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum IndexError {
     /// The file must be rebuilt from the log.
-    #[error("{0}")]
-    Damaged(String),
+    #[error("{problem}")]
+    Damaged { offset: u64, problem: String },
     #[error("{0}")]
     Io(#[from] io::Error),
+}
+
+impl IndexError {
+    pub fn damaged(problem: impl ToString) -> Self {
+        Self::Damaged { offset: 0, problem: problem.to_string() }
+    }
 }
 
 macro_rules! from_redb {
@@ -39,17 +45,25 @@ macro_rules! from_redb {
                 match redb::Error::from(error) {
                     redb::Error::Io(error) if error.kind() != io::ErrorKind::InvalidData => Self::Io(error),
                     error @ redb::Error::PreviousIo => Self::Io(io::Error::other(error)),
-                    error => Self::Damaged(error.to_string()),
+                    error => Self::damaged(error),
                 }
             }
         }
     )*};
 }
 
-from_redb!(CommitError, CursorError, DatabaseError, StorageError, TableError, TransactionError);
+from_redb!(
+    CommitError,
+    CompactionError,
+    CursorError,
+    DatabaseError,
+    StorageError,
+    TableError,
+    TransactionError
+);
 
 pub(super) fn decoded<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    decode(bytes).ok_or_else(|| IndexError::Damaged("a row cannot be decoded".into()))
+    decode(bytes).ok_or_else(|| IndexError::damaged("a row cannot be decoded"))
 }
 
 /// The redb file. It is opened when first needed, and again after an I/O error, as redb requires.
@@ -59,7 +73,7 @@ pub(super) struct Store {
     database: RwLock<Option<Database>>,
     /// Whether the file is ours to keep, as opposed to a leftover to be replaced.
     exists: AtomicBool,
-    is_damaged: Arc<AtomicBool>,
+    damaged_at: Arc<Mutex<Option<u64>>>,
 }
 
 impl Store {
@@ -69,7 +83,7 @@ impl Store {
             cache_bytes,
             database: RwLock::new(None),
             exists: false.into(),
-            is_damaged: Arc::default(),
+            damaged_at: Arc::default(),
         }
     }
 
@@ -88,17 +102,31 @@ impl Store {
         attempt().unwrap_or_else(|| Err(io::Error::other("the index was closed").into()))
     }
 
+    /// Gives free pages back to the file system. Look-ups wait meanwhile.
+    pub fn shrink(&self) -> Result<()> {
+        let shrunk = self
+            .database
+            .write()
+            .as_mut()
+            .map(|database| database.compact(redb::CompactionMode::Balanced));
+        self.judged(shrunk.transpose().map(drop).map_err(Into::into))
+    }
+
+    pub fn file_bytes(&self) -> u64 {
+        self.disk.open(FILE).and_then(|file| file.size()).unwrap_or(0)
+    }
+
     pub fn close(&self) {
         self.database.write().take();
     }
 
     fn judged<T>(&self, result: Result<T>) -> Result<T> {
-        match result {
-            Err(IndexError::Io(error)) if self.is_damaged.load(Ordering::Relaxed) => {
-                Err(IndexError::Damaged(error.to_string()))
+        result.map_err(|error| match *self.damaged_at.lock() {
+            Some(offset) => {
+                IndexError::Damaged { offset, problem: "a page fails its checksum".into() }
             }
-            other => other,
-        }
+            None => error,
+        })
     }
 
     fn reopen(&self) -> Result<()> {
@@ -109,10 +137,10 @@ impl Store {
         } else {
             // Emptying the old file instead could leave its pages among ours after a power cut.
             if_present(self.disk.remove(FILE))?;
-            self.is_damaged.store(false, Ordering::Relaxed);
+            self.damaged_at.lock().take();
             self.disk.create(FILE)?
         };
-        let pages = CheckedPages { file, is_damaged: self.is_damaged.clone() };
+        let pages = CheckedPages { file, damaged_at: self.damaged_at.clone() };
         *database = Some(
             Database::builder()
                 .set_cache_size(self.cache_bytes as usize)

@@ -47,6 +47,15 @@ impl Header {
         Self { body_crc: crc32fast::hash(body), length: body.len() as u32, is_gap: false, synced }
     }
 
+    /// The header of a frame that spans `frame_bytes` and holds nothing.
+    pub fn gap(frame_bytes: u64, synced: Address) -> Self {
+        Self {
+            length: frame_bytes.saturating_sub(HEADER_BYTES as u64) as u32,
+            is_gap: true,
+            ..Self::of(&[], synced)
+        }
+    }
+
     pub fn frame_bytes(self) -> u64 {
         HEADER_BYTES as u64 + u64::from(self.length)
     }

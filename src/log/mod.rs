@@ -2,15 +2,19 @@
 //!
 //! It knows nothing of what a frame means.
 
+mod copy;
 mod frame;
 mod recovery;
 mod scanner;
 mod segment;
 mod segments;
+#[cfg(test)]
+mod tests;
 mod writer;
 
+pub(crate) use copy::LogCopy;
 pub(crate) use frame::Frame;
-pub(crate) use recovery::{Recovery, Stop, TORN_PREFIX};
+pub(crate) use recovery::{Recovery, Stop};
 pub(crate) use scanner::Scanner;
 pub(crate) use segment::DIRECTORY;
 pub(crate) use segments::Segments;

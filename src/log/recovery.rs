@@ -3,13 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::segment::{DIRECTORY, ZEROS};
+use super::segment::{DIRECTORY, ZEROS, torn_path};
 use super::segments::failed;
 use super::{Address, Frame, Log, Scanner, Segments};
 use crate::message::{Damage, Error, Result};
-
-/// Starts the name of a file that holds a torn tail.
-pub(crate) const TORN_PREFIX: &str = "torn-";
 
 /// A walk through the log, from a known frame to wherever intact frames stop.
 pub(crate) struct Recovery<'a> {
@@ -56,11 +53,16 @@ impl<'a> Recovery<'a> {
         Ok(frame)
     }
 
-    /// Moves past a damaged stretch to the next frame header. False if there is none.
+    /// Moves past a damaged stretch, to the next frame header. False if there is none.
     pub fn skip_damage(&mut self) -> Result<bool> {
         let next = self.scanner.next_header(self.position + 1)?;
         self.position = next.map_or(self.position, |(address, _)| address);
         Ok(next.is_some())
+    }
+
+    /// The frame at which the walk stopped, if its header is intact. Its body fails its checksum.
+    pub fn damaged_frame(&mut self) -> Result<Option<Frame<'_>>> {
+        Ok(self.scanner.unchecked_frame(self.position)?.map(|(frame, _)| frame))
     }
 
     /// Examines all that follows the last intact frame.
@@ -111,7 +113,12 @@ impl<'a> Recovery<'a> {
         // Stale frames must not be found behind the ones that are about to be written. The file
         // that was set aside says how far to go: after a failed sync, the page cache may show
         // zeros that the disk does not hold.
-        let torn_end = self.torn_end(end)?.min(segments.span().end);
+        let torn_ends = segments
+            .torn_tails()?
+            .into_iter()
+            .filter(|(torn, _)| torn.start == end)
+            .map(|(torn, _)| torn.end);
+        let torn_end = torn_ends.fold(end, Address::max).min(segments.span().end);
         for at in (end..torn_end).step_by(ZEROS.len()) {
             segments.write(at, &ZEROS[..ZEROS.len().min((torn_end - at) as usize)])?;
         }
@@ -125,7 +132,7 @@ impl<'a> Recovery<'a> {
 
     fn set_aside(&mut self, torn: Range<Address>) -> Result<()> {
         let disk = self.segments.disk();
-        let path = format!("{DIRECTORY}/{TORN_PREFIX}{:016x}-{:016x}", torn.start, torn.end);
+        let path = torn_path(&torn);
         let file = disk.create(&path).map_err(|error| failed(&**disk, "create", &path, error))?;
         let mut copied = Ok(());
         for at in torn.clone().step_by(ZEROS.len()) {
@@ -140,17 +147,5 @@ impl<'a> Recovery<'a> {
             }
         }
         Ok(())
-    }
-
-    /// The end of any torn tail that was set aside at `start`.
-    fn torn_end(&self, start: Address) -> Result<Address> {
-        let disk = self.segments.disk();
-        let names =
-            disk.list(DIRECTORY).map_err(|error| failed(&**disk, "list", DIRECTORY, error))?;
-        let prefix = format!("{TORN_PREFIX}{start:016x}-");
-        let ends = names
-            .iter()
-            .filter_map(|name| Address::from_str_radix(name.strip_prefix(&prefix)?, 16).ok());
-        Ok(ends.fold(start, Address::max))
     }
 }

@@ -31,6 +31,12 @@ impl<'a> Scanner<'a> {
 
     /// The frame at `address`, if an intact one is there.
     pub fn frame(&mut self, address: Address) -> Result<Option<Frame<'_>>> {
+        let frame = self.unchecked_frame(address)?;
+        Ok(frame.filter(|(frame, crc)| crc32fast::hash(frame.body) == *crc).map(|(frame, _)| frame))
+    }
+
+    /// A frame whose header is intact, and the CRC that its body should have.
+    pub(super) fn unchecked_frame(&mut self, address: Address) -> Result<Option<(Frame<'_>, u32)>> {
         let Some(header) = self.header(address)? else { return Ok(None) };
         let end = address + header.frame_bytes();
         if end > self.span.end {
@@ -38,8 +44,7 @@ impl<'a> Scanner<'a> {
         }
         let length = if header.is_gap { 0 } else { header.length as usize };
         let body = self.bytes(address + frame::HEADER_BYTES as u64, length)?;
-        let intact = crc32fast::hash(body) == header.body_crc;
-        Ok(intact.then_some(Frame { address, end, synced: header.synced, body }))
+        Ok(Some((Frame { address, end, synced: header.synced, body }, header.body_crc)))
     }
 
     pub(super) fn header(&mut self, address: Address) -> Result<Option<Header>> {

@@ -13,6 +13,7 @@
 //! The first 16 bytes mean the same in every format, so that any release can refuse a later one.
 
 use std::io;
+use std::ops::Range;
 
 use super::Address;
 use crate::disk::{Disk, File};
@@ -45,6 +46,18 @@ pub(super) fn path(base: Address) -> String {
 pub(super) fn base_of(name: &str) -> Option<Address> {
     let digits = name.strip_suffix(".seg").filter(|digits| digits.len() == 16)?;
     Address::from_str_radix(digits, 16).ok().filter(|base| *base < 1 << 62)
+}
+
+pub(super) fn torn_path(torn: &Range<Address>) -> String {
+    format!("{DIRECTORY}/torn-{:016x}-{:016x}", torn.start, torn.end)
+}
+
+pub(super) fn torn_range(name: &str) -> Option<Range<Address>> {
+    let (start, end) = name
+        .strip_prefix("torn-")?
+        .split_once('-')
+        .filter(|(start, end)| start.len() == 16 && end.len() == 16)?;
+    Some(Address::from_str_radix(start, 16).ok()?..Address::from_str_radix(end, 16).ok()?)
 }
 
 impl Segment {

@@ -110,7 +110,54 @@ impl Segments {
         self.put(self.span().end, capacity.next_multiple_of(BLOCK_BYTES))
     }
 
-    fn put(&self, base: Address, capacity: u64) -> Result<()> {
+    /// Replaces all the empty segments after the one that holds `head` with one of `capacity`.
+    pub fn shrink_after(&self, head: Address, capacity: u64) -> Result<()> {
+        let Some(next) = self.next_base(head) else { return Ok(()) };
+        while self.writable_end() > next {
+            self.remove(self.writable_end())?;
+        }
+        self.put(next, capacity.next_multiple_of(BLOCK_BYTES))
+    }
+
+    /// Deletes the segments that end by `start`, and the torn tails that were set aside from before it.
+    pub fn remove_before(&self, start: Address) -> Result<()> {
+        let disk = &*self.disk;
+        for (_, path) in self.torn_tails()?.into_iter().filter(|(torn, _)| torn.start < start) {
+            let removed = disk.remove(&path).and_then(|()| disk.sync_directory(DIRECTORY));
+            removed.map_err(|error| failed(disk, "delete", &path, error))?;
+        }
+        while let Some(oldest) = self.holder(self.span().start).filter(|oldest| oldest.end <= start)
+        {
+            self.remove(oldest.start)?;
+        }
+        Ok(())
+    }
+
+    /// One at a time and durably, so that a power cut leaves no hole among the segments.
+    fn remove(&self, base: Address) -> Result<()> {
+        self.layout.lock().remove(&base);
+        self.files.lock().retain(|(open, _)| *open != base);
+        let removed = self
+            .disk
+            .remove(&segment::path(base))
+            .and_then(|()| self.disk.sync_directory(DIRECTORY));
+        removed.map_err(|error| failed(&*self.disk, "delete", &segment::path(base), error))
+    }
+
+    /// Where each torn tail that was set aside lay, and its file.
+    pub(super) fn torn_tails(&self) -> Result<Vec<(Range<Address>, String)>> {
+        let names = self
+            .disk
+            .list(DIRECTORY)
+            .map_err(|error| failed(&*self.disk, "list", DIRECTORY, error))?;
+        Ok(names
+            .iter()
+            .filter_map(|name| segment::torn_range(name))
+            .map(|torn| (torn.clone(), segment::torn_path(&torn)))
+            .collect())
+    }
+
+    pub(super) fn put(&self, base: Address, capacity: u64) -> Result<()> {
         let created = Segment { salt: self.salt, base, capacity }.create(&*self.disk);
         created.map_err(|error| failed(&*self.disk, "prepare", &segment::path(base), error))?;
         self.files.lock().retain(|(open, _)| *open != base);

@@ -124,6 +124,20 @@ impl Log {
         Ok(())
     }
 
+    /// Commits a gap that takes the head to `address`, or just past it. Nothing else may be unsynced.
+    pub fn skip_to(&mut self, address: Address) -> Result<()> {
+        let from = self.head();
+        let gap = Header::gap(address - from, self.synced);
+        self.newest.bytes.extend(gap.encode(self.segments.salt(), from));
+        self.commit()?;
+        *self = Self::new(
+            self.segments.clone(),
+            from + gap.frame_bytes(),
+            2 * self.stretch_bytes as u64,
+        )?;
+        Ok(())
+    }
+
     fn start_stretch(&mut self) {
         mem::swap(&mut self.newest, &mut self.older);
         self.newest.start = block_start(self.synced);

@@ -108,6 +108,14 @@ pub enum Command {
     Discard {
         id: String,
     },
+    /// The first half of erasing: these messages, and this conversation's contexts, leave history.
+    Forget {
+        #[serde(default)]
+        ids: Vec<String>,
+        conversation_id: Option<String>,
+    },
+    /// The second half: all that has left history leaves the disk.
+    Purge {},
 }
 
 /// The answer to a [`Command`].

@@ -134,6 +134,15 @@ impl Caller {
         Self { namespace, agent: None, session: None }
     }
 
+    pub fn require_admin(&self) -> Result<(), Error> {
+        match &self.agent {
+            Some(agent) => Err(Error::Forbidden(format!(
+                "only an admin may do this, and {agent:?} is an agent"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// The key of one of this namespace's ids, traces, order keys or conversations.
     pub fn key(&self, name: &str) -> Key {
         Key::of(&[&self.namespace, name])

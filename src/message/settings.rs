@@ -60,6 +60,11 @@ pub struct Settings {
     /// How many ancestors a dead letter shows.
     pub call_chain_length: u64,
 
+    /// How long finished work is kept, at least.
+    #[serde(with = "humantime_serde")]
+    pub retention: Duration,
+    /// If the log grows past this, the oldest finished work goes before its time.
+    pub max_log_bytes: Option<u64>,
     /// The size of a small log's segments.
     pub min_segment_bytes: u64,
     /// The size that segments grow to.
@@ -98,6 +103,8 @@ impl Default for Settings {
             request_timeout: Duration::from_secs(600),
             max_concurrency: 3,
             call_chain_length: 16,
+            retention: Duration::from_secs(7 * 24 * 3600),
+            max_log_bytes: None,
             min_segment_bytes: MIB,
             max_segment_bytes: 32 * MIB,
             reserve_bytes: MIB,
@@ -149,6 +156,12 @@ impl Settings {
             ("min_segment_bytes", self.min_segment_bytes, 4 * KIB, self.max_segment_bytes),
             ("reserve_bytes", self.reserve_bytes, 4 * KIB, 1024 * 1024 * MIB),
             ("checkpoint_bytes", self.checkpoint_bytes, KIB, 1024 * MIB),
+            (
+                "max_log_bytes",
+                self.max_log_bytes.unwrap_or(u64::MAX),
+                self.min_segment_bytes,
+                u64::MAX,
+            ),
             ("ids_per_generation", self.ids_per_generation, 1, any),
         ] {
             if !(least..=most).contains(&value) {
@@ -162,6 +175,7 @@ impl Settings {
             ("ttl", self.ttl),
             ("retry_backoff", self.retry_backoff),
             ("max_retry_backoff", self.max_retry_backoff),
+            ("retention", self.retention),
             ("request_timeout", self.request_timeout),
         ];
         match spans.iter().find(|(_, span)| span.is_zero()) {

@@ -34,6 +34,7 @@ struct State {
     /// Steps that write, until the mishap.
     plan: Option<(u64, Mishap)>,
     is_halted: bool,
+    has_failed_a_step: bool,
     /// Files opened before the last start belong to a dead process.
     run: u64,
     capacity: u64,
@@ -106,6 +107,7 @@ impl State {
         match &mut self.plan {
             Some((0, mishap)) => {
                 self.is_halted = *mishap == Mishap::Halt;
+                self.has_failed_a_step = !self.is_halted;
                 self.plan = None;
                 Ok(false)
             }
@@ -159,6 +161,7 @@ impl SimDisk {
             random: fastrand::Rng::with_seed(seed),
             plan: None,
             is_halted: false,
+            has_failed_a_step: false,
             run: 0,
             capacity: u64::MAX,
         })))
@@ -178,10 +181,16 @@ impl SimDisk {
         self.0.lock().is_halted
     }
 
+    /// Whether a planned [`Mishap::Error`] has happened since the last start.
+    pub fn has_failed_a_step(&self) -> bool {
+        self.0.lock().has_failed_a_step
+    }
+
     /// Lets a new process in. The page cache is as the last one left it.
     pub fn restart(&self) {
         let mut state = self.0.lock();
-        (state.is_halted, state.plan, state.run) = (false, None, state.run + 1);
+        (state.is_halted, state.has_failed_a_step, state.plan, state.run) =
+            (false, false, None, state.run + 1);
     }
 
     /// Loses the page cache, and any part of what was not synced.

@@ -51,6 +51,7 @@ pub(crate) trait Contents {
 
 /// A frame's body, decoded.
 pub(crate) struct Body {
+    pub address: u64,
     pub time: Time,
     pub events: Vec<Event>,
 }
@@ -91,7 +92,7 @@ impl Body {
             }
             rest = after;
         }
-        Some(Self { time: Time(i64::from_le_bytes(*time)), events })
+        Some(Self { address, time: Time(i64::from_le_bytes(*time)), events })
     }
 }
 

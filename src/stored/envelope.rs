@@ -66,6 +66,11 @@ impl Message {
         out.extend_from_slice(self.payload.as_str().as_bytes());
     }
 
+    /// The id in an envelope that may be damaged.
+    pub(crate) fn stored_id(bytes: &[u8]) -> Option<&str> {
+        postcard::take_from_bytes(bytes).ok().map(|(id, _)| id)
+    }
+
     fn decode(stamp: Stamp, bytes: &[u8]) -> Option<Self> {
         let (envelope, payload) = postcard::take_from_bytes::<Envelope>(bytes).ok()?;
         let payload = Json::from_stored(str::from_utf8(payload).ok()?);

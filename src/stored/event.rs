@@ -51,6 +51,8 @@ pub(crate) enum Event {
         conversation: Key,
         snapshot: Snapshot,
         is_latest: bool,
+        /// Whether it is an old version, written again by compaction.
+        is_copy: bool,
     },
     Noted(Fact),
     Retracted(FactKey),
@@ -58,23 +60,61 @@ pub(crate) enum Event {
     ClockMoved {
         skew_micros: i64,
     },
+    /// A finished message leaves history.
+    Forgotten {
+        seq: Seq,
+        how: Ending,
+    },
+    /// These versions leave history, and with `is_whole` the conversation starts afresh.
+    ContextForgotten {
+        conversation: Key,
+        versions: Vec<u64>,
+        is_whole: bool,
+    },
+    /// Nothing before the totals' `log_start` is needed any more. They are whole, since the events
+    /// that they were counted from are about to go.
+    Trimmed(Totals),
+    /// All before this address is to leave the disk, whatever its age.
+    Purging {
+        through: u64,
+    },
 }
 
 impl Event {
-    /// Turns offsets in a frame's body into log addresses.
-    pub fn located(mut self, body_address: u64) -> Self {
-        let locate =
-            |extent: &mut Extent| extent.address = extent.address.wrapping_add(body_address);
-        match &mut self {
-            Self::Stored(entry) => entry.extents_mut().for_each(locate),
+    /// The live message that it changes.
+    pub fn subject(&self) -> Option<Seq> {
+        match *self {
+            Self::Delivered { seq, .. }
+            | Self::Acked { seq, .. }
+            | Self::Progressed { seq, .. }
+            | Self::Called { seq, .. }
+            | Self::AttemptEnded { seq, .. }
+            | Self::Requeued { seq, .. }
+            | Self::Ended { seq, .. }
+            | Self::Redriven { seq, .. } => Some(seq),
+            _ => None,
+        }
+    }
+
+    /// Every piece of content that it points at.
+    pub fn extents_mut(&mut self) -> impl Iterator<Item = &mut Extent> {
+        let (of_entry, own) = match self {
+            Self::Stored(entry) => (Some(entry.extents_mut()), None),
             Self::Progressed { note: extent, .. }
             | Self::AttemptEnded { failure: Some(extent), .. }
             | Self::Ended { outcome: extent, .. }
             | Self::ContextWritten { snapshot: Snapshot { content: extent, .. }, .. } => {
-                locate(extent)
+                (None, Some(extent))
             }
-            _ => {}
-        }
+            _ => (None, None),
+        };
+        of_entry.into_iter().flatten().chain(own)
+    }
+
+    /// Turns offsets in a frame's body into log addresses.
+    pub fn located(mut self, body_address: u64) -> Self {
+        self.extents_mut()
+            .for_each(|extent| extent.address = extent.address.wrapping_add(body_address));
         self
     }
 }
@@ -86,4 +126,7 @@ pub(crate) struct Totals {
     pub done: u64,
     pub cancelled: u64,
     pub skew_micros: i64,
+    /// Where the needed part of the log starts. Zero until the first trim.
+    pub log_start: u64,
+    pub purge_through: u64,
 }

@@ -8,6 +8,8 @@ mod body;
 mod entry;
 mod envelope;
 mod event;
+#[cfg(test)]
+mod golden;
 mod row;
 mod view;
 

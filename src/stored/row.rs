@@ -12,12 +12,17 @@ pub(crate) enum RowKey {
     Fact(FactKey),
     LatestSnapshot(Key),
     Snapshot(Key, u64),
+    /// By conversation and base version.
+    LastUsed(Key, u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Row {
-    Fact(Fact),
+    /// With the address of the frame body that noted it.
+    Fact(Fact, u64),
     Snapshot(Snapshot),
+    /// When a run of versions was last added to, or a message that pinned one of them finished.
+    LastUsed(Time),
 }
 
 /// One version of a conversation's state.

@@ -6,4 +6,5 @@ mod input;
 mod kills;
 mod replay;
 mod sandbox;
+mod upkeep;
 mod work;

@@ -4,11 +4,13 @@ mod bench;
 mod corpus;
 mod dead;
 mod demo;
+mod drill;
 mod inspect;
 mod options;
 mod output;
 mod publish;
 mod replay;
+mod upkeep;
 mod work;
 
 use std::io::{self, ErrorKind};
@@ -58,10 +60,22 @@ enum Command {
     Import(corpus::Import),
     /// Send a corpus to a new version of an agent, and compare what it does
     Replay(replay::Replay),
+    /// Check every record and the index, and name the file and offset of any damage
+    Verify,
+    /// Save all that is readable from a damaged bus, keeping the original
+    Repair,
+    /// Copy a bus, running or not, to a directory that opens as it is
+    Backup(upkeep::Backup),
+    /// Remove a conversation's, trace's or tag's content from the disk, for good
+    Erase(upkeep::Erase),
+    /// Kill processes and simulate power cuts on a scratch bus, and report what survived
+    Drill(drill::Drill),
     /// Measure durable operations per second
     Bench(bench::Bench),
     #[command(hide = true)]
     DemoAgent(demo::ScriptedAgent),
+    #[command(hide = true)]
+    DrillLoad(drill::Load),
 }
 
 /// How a command that could be carried out ended.
@@ -85,6 +99,12 @@ async fn run(Arguments { global, command }: Arguments) -> anyhow::Result<Finding
         Command::Record(command) => command.run(&global).await?,
         Command::Import(command) => command.run(&global)?,
         Command::Replay(command) => return command.run(&global).await,
+        Command::Verify => return upkeep::verify(&global),
+        Command::Repair => upkeep::repair(&global)?,
+        Command::Backup(command) => command.run(&global)?,
+        Command::Erase(command) => command.run(&global).await?,
+        Command::Drill(command) => return command.run(&global).await,
+        Command::DrillLoad(load) => load.run().await?,
         Command::Bench(command) => command.run(&global).await?,
         Command::DemoAgent(agent) => agent.run()?,
     }

@@ -2,14 +2,24 @@
 
 mod contexts;
 mod crashes;
+mod damage;
 mod dead_letters;
 mod delivery;
 mod outages;
 mod requests;
 mod retries;
+mod storage;
 
 use super::script::{Script, check};
+use crate::disk::Disk;
 use crate::message::{Command, DeadLetter, Reply, Report, Status};
+
+fn read(disk: &dyn Disk, path: &str) -> Vec<u8> {
+    let file = disk.open(path).unwrap();
+    let mut bytes = vec![0; file.size().unwrap() as usize];
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    bytes
+}
 
 impl Script {
     fn report(&mut self, id: &str) -> Report {

@@ -1,0 +1,69 @@
+use foldhash::HashSet;
+
+use super::{Bus, expect_reply};
+use crate::message::{Command, Message, Result, Selection, Seq};
+
+const IDS_PER_COMMAND: usize = 512;
+
+/// Whose content [`Bus::erase`] removes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Erasure {
+    /// A conversation's messages, and every version of its context.
+    Conversation(String),
+    /// A trace's messages.
+    Trace(String),
+    /// The messages that have a tag, given as its name and value.
+    Tag(String, String),
+}
+
+impl Erasure {
+    fn names(&self, message: &Message) -> bool {
+        match self {
+            Self::Conversation(id) => {
+                message.context_ref.as_ref().is_some_and(|context| context.conversation_id == *id)
+            }
+            Self::Trace(id) => message.trace_id.as_ref() == Some(id),
+            Self::Tag(name, value) => message.tags.get(name) == Some(value),
+        }
+    }
+}
+
+impl Bus {
+    /// Removes messages and all their descendants from the bus, and their bytes from every file in
+    /// its directory. Those that are unfinished are cancelled first. Returns how many there were.
+    ///
+    /// It rewrites the whole log while the bus goes on working. If it is cut short, call it again.
+    pub async fn erase(&self, what: &Erasure) -> Result<u64> {
+        let (mut doomed, mut after, mut erased) = (HashSet::default(), Seq::MIN, 0);
+        // Handlers may send more until they are cancelled, so it looks until it finds nothing new.
+        loop {
+            let (mut found, mut scan) = (Vec::new(), self.scan_after(Selection::All, after));
+            while let Some(report) = scan.next().await? {
+                let message = report.message;
+                after = message.seq.unwrap_or(after);
+                if what.names(&message)
+                    || message.parent_id.is_some_and(|parent| doomed.contains(&parent))
+                {
+                    doomed.insert(message.id.clone());
+                    found.push(message.id);
+                }
+            }
+            if found.is_empty() {
+                break;
+            }
+            // Descendants first: a second call can find them only through their ancestors.
+            for ids in found.rchunks(IDS_PER_COMMAND) {
+                erased += expect_reply!(
+                    self.call(Command::Forget { ids: ids.to_vec(), conversation_id: None }).await,
+                    Number
+                )?;
+            }
+        }
+        if let Erasure::Conversation(id) = what {
+            self.call(Command::Forget { ids: Vec::new(), conversation_id: Some(id.clone()) })
+                .await?;
+        }
+        self.call(Command::Purge {}).await.map(|_| erased)
+    }
+}

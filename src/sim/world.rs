@@ -1,0 +1,403 @@
+//! One seeded run: callers and agents at work, and everything going wrong around them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::sync::mpsc;
+
+use super::disk::{Mishap, SimDisk};
+use super::model::{Checked, Completion, Model, require};
+use super::rig::Rig;
+use super::{CRASHES_PER_RUN, Tally};
+use crate::broker::Push;
+use crate::disk::Disk;
+use crate::engine::{Lane, PendingReply};
+use crate::message::{
+    Ack, Caller, Command, ContextChange, Counts, Error, Failure, Json, LeaseId, Location, Message,
+    Registration, Reply, Report, Selection, Seq, State,
+};
+use crate::upkeep::{copy_log, verify_disk};
+
+const CONVERSATIONS: [&str; 2] = ["left", "right"];
+const AGENTS: [(&str, Location); 3] =
+    [("inside", Location::Embedded), ("child", Location::Child), ("remote", Location::Remote)];
+
+pub(super) struct World {
+    rig: Rig,
+    random: fastrand::Rng,
+    model: Model,
+    tally: Tally,
+    admin: Arc<Caller>,
+    agents: Vec<Worker>,
+    calls: Vec<(Promised, PendingReply)>,
+    serial: u64,
+    /// Frames of one size line up with stale ones, which is when those are most dangerous.
+    is_uniform: bool,
+}
+
+struct Worker {
+    caller: Arc<Caller>,
+    pushes: mpsc::UnboundedReceiver<Push>,
+    held: Vec<(LeaseId, Message)>,
+}
+
+/// What a call's success promises.
+enum Promised {
+    Nothing,
+    Stored,
+    Completed(String, Json),
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let (mut rig, mut random) = (Rig::new(seed), fastrand::Rng::with_seed(!seed));
+        rig.settings.retention = Duration::from_secs(random.u64(20..300));
+        rig.settings.ttl = Duration::from_secs(20);
+        rig.settings.max_retries = random.u32(1..6);
+        rig.settings.checkpoint_bytes = random.u64(2_000..30_000);
+        let mut model = Model::default();
+        model.retention = rig.settings.retention;
+        if random.u8(..5) == 0 {
+            (rig.settings.max_log_bytes, model.retention) =
+                (Some(random.u64(10_000..60_000)), Duration::ZERO);
+        }
+        let (admin, is_uniform) = (Arc::new(Caller::admin()), random.u8(..3) == 0);
+        Self {
+            rig,
+            random,
+            model,
+            tally: Tally::default(),
+            admin,
+            agents: Vec::new(),
+            calls: Vec::new(),
+            serial: 0,
+            is_uniform,
+        }
+    }
+
+    pub fn run(mut self) -> Checked<Tally> {
+        while self.tally.crashes < CRASHES_PER_RUN {
+            self.recover()?;
+            self.work()?;
+            self.crash()?;
+        }
+        self.recover()?;
+        self.finish()?;
+        Ok(Tally { removed: self.model.removed, ..self.tally })
+    }
+
+    fn one_in(&mut self, count: u32) -> bool {
+        self.random.u32(..count) == 0
+    }
+
+    fn plan_mishap(&mut self, steps: u64) {
+        let mishap = if self.one_in(3) { Mishap::Error } else { Mishap::Halt };
+        self.rig.disk.plan(self.random.u64(..steps), mishap);
+    }
+
+    fn crash(&mut self) -> Checked {
+        self.tally.io_errors += u64::from(self.rig.disk.has_failed_a_step());
+        if self.one_in(8) {
+            // A clean stop may meet the planned mishap as well.
+            let _ = self.rig.close();
+        }
+        self.listen()?;
+        self.rig.kill();
+        if !self.one_in(3) {
+            self.rig.disk.cut_power();
+            self.tally.power_cuts += 1;
+        }
+        self.tally.crashes += 1;
+        self.calls.clear();
+        if self.one_in(30) {
+            let _ = self.rig.disk.remove(crate::index::FILE);
+        }
+        let pause = Duration::from_millis(self.random.u64(..5_000));
+        self.model.age += pause;
+        self.rig.clock.pass(pause);
+        Ok(())
+    }
+
+    fn recover(&mut self) -> Checked {
+        while self.one_in(4) {
+            self.plan_mishap(20);
+            match self.rig.open() {
+                Err(error @ Error::Corrupt(_)) => {
+                    return Err(format!("a crash left the bus unable to open: {error}"));
+                }
+                opened => self.tally.during_recovery += u64::from(opened.is_err()),
+            }
+            self.crash()?;
+        }
+        self.rig.disk.set_capacity(u64::MAX);
+        self.rig.open().map_err(|error| format!("a crash left the bus unable to open: {error}"))?;
+        self.check()?;
+        if self.one_in(20) {
+            self.check_backup()?;
+        }
+        self.connect();
+        Ok(())
+    }
+
+    fn connect(&mut self) {
+        let old: Vec<Vec<(LeaseId, Message)>> =
+            self.agents.drain(..).map(|worker| worker.held).collect();
+        for (place, (name, location)) in AGENTS.into_iter().enumerate() {
+            // Local agents died with the bus; their stale calls must be refused all the same.
+            let held = old.get(place).cloned().unwrap_or_default();
+            let mut registration =
+                Registration::new(name).capability("work").concurrency(self.random.u32(1..5));
+            registration.location = location;
+            registration.leases = held.iter().map(|(lease, _)| *lease).collect();
+            let (caller, pushes) = self.rig.session("default", name);
+            self.rig.submit(&caller, Command::Register(Box::new(registration)));
+            self.agents.push(Worker { caller, pushes, held });
+        }
+    }
+
+    fn work(&mut self) -> Checked {
+        self.plan_mishap(150);
+        if self.one_in(6) {
+            self.rig.disk.set_capacity(self.rig.disk.used() + self.random.u64(..20_000));
+        }
+        for _ in 0..self.random.usize(1..120) {
+            if self.rig.disk.is_halted() {
+                break;
+            }
+            match self.random.u8(..20) {
+                0..6 => self.publish(),
+                6..12 => self.answer(false),
+                12 => self.intervene(),
+                13 => self.pass_time(),
+                14..16 => {
+                    drop(self.rig.crew.run_one(Lane::ALL[self.random.usize(..Lane::ALL.len())]))
+                }
+                _ => drop(self.rig.turn()),
+            }
+            self.listen()?;
+        }
+        Ok(())
+    }
+
+    fn message(&mut self, parent: &str) -> Message {
+        self.serial += 1;
+        let length = match self.random.u8(..20) {
+            _ if self.is_uniform => 300,
+            0 => self.random.usize(..12_000),
+            _ => self.random.usize(..400),
+        };
+        let text: String =
+            std::iter::repeat_with(|| self.random.alphabetic()).take(length).collect();
+        let mut message =
+            Message::to("work", json!(text)).with_id(format!("{parent}m{:05}.", self.serial));
+        match self.random.u8(..if self.is_uniform { 1 } else { 8 }) {
+            1 | 2 => message = message.in_conversation(CONVERSATIONS[self.random.usize(..2)]),
+            3 => message.order_key = Some("key".into()),
+            4 => message.priority = Some(self.random.u8(..10)),
+            _ => {}
+        }
+        message
+    }
+
+    fn publish(&mut self) {
+        let repeated =
+            if self.one_in(8) { self.model.any_id(&mut self.random).cloned() } else { None };
+        let message = repeated.unwrap_or_else(|| self.message(""));
+        self.model.sent(&message);
+        self.call(
+            None,
+            Promised::Stored,
+            Command::Publish { message: Box::new(message), lease: None },
+        );
+    }
+
+    fn answer(&mut self, must_complete: bool) {
+        let agent = self.random.usize(..AGENTS.len());
+        let Some(place) = self.random.choice(0..self.agents[agent].held.len()) else { return };
+        let (lease, message) = self.agents[agent].held.swap_remove(place);
+        let command = match self.random.u8(..if must_complete { 1 } else { 14 }) {
+            10 => Command::fail(lease, Failure::new("oops").state(json!(self.serial))),
+            11 => Command::fail(lease, Failure::unavailable("down")),
+            12 => Command::Ack { lease, stage: Ack::Accepted },
+            13 => Command::Extend { lease, seconds: None, progress: Some(json!("halfway").into()) },
+            _ => return self.complete(agent, lease, &message, must_complete),
+        };
+        if matches!(command, Command::Ack { .. } | Command::Extend { .. }) {
+            self.agents[agent].held.push((lease, message));
+        }
+        self.call(Some(agent), Promised::Nothing, command);
+    }
+
+    fn complete(&mut self, agent: usize, lease: LeaseId, message: &Message, is_last: bool) {
+        self.serial += 1;
+        let result = Json::from(json!(self.serial));
+        let count = if is_last || !self.one_in(4) { 0 } else { self.random.usize(1..3) };
+        let send: Vec<Message> = (0..count).map(|_| self.message(&message.id)).collect();
+        let adds_to = message.context_ref.as_ref().map(|context| context.conversation_id.clone());
+        let context = adds_to.as_ref().map(|_| ContextChange::Append(json!([result]).into()));
+        self.model.sent_completion(
+            &message.id,
+            &result,
+            Completion { follow_ups: send.clone(), adds_to },
+        );
+        self.call(
+            Some(agent),
+            Promised::Completed(message.id.clone(), result.clone()),
+            Command::Complete { lease, result, send, context },
+        );
+    }
+
+    /// What an operator does.
+    fn intervene(&mut self) {
+        let Some(id) = self.model.any_id(&mut self.random).map(|message| message.id.clone()) else {
+            return;
+        };
+        let command = match self.random.u8(..8) {
+            0 => Command::Purge {},
+            1 => {
+                self.model.sent_cancel(&id, true);
+                Command::Forget { ids: vec![id], conversation_id: None }
+            }
+            2 | 3 => {
+                self.model.sent_cancel(&id, false);
+                Command::Cancel { id }
+            }
+            4 => Command::Show { id },
+            _ => Command::Redrive { id },
+        };
+        self.call(None, Promised::Nothing, command);
+    }
+
+    fn pass_time(&mut self) {
+        if self.one_in(10) {
+            let jump = self.random.i64(-30_000_000..30_000_000);
+            // If the bus crashes before it can note the jump, that looks like time passing.
+            self.model.age += Duration::from_micros(jump.max(0) as u64);
+            self.rig.clock.move_wall(jump);
+        }
+        let most = if self.one_in(6) { 40_000 } else { 1_500 };
+        let time = Duration::from_millis(self.random.u64(..most));
+        self.model.age += time;
+        if self.one_in(2) { self.rig.advance(time) } else { self.rig.clock.pass(time) }
+    }
+
+    fn call(&mut self, agent: Option<usize>, promised: Promised, command: Command) {
+        let caller = agent.map_or(&self.admin, |agent| &self.agents[agent].caller);
+        self.calls.push((promised, self.rig.submit(caller, command)));
+    }
+
+    /// Takes in all that the bus has said. Deliveries come first: they left no later than the answers.
+    fn listen(&mut self) -> Checked {
+        for worker in &mut self.agents {
+            while let Ok(push) = worker.pushes.try_recv() {
+                if let Push::Deliver { lease, parcel, .. } = push {
+                    let message = parcel.open();
+                    self.model.delivered(lease, &message)?;
+                    worker.held.push((lease, message));
+                }
+            }
+        }
+        for (promised, mut pending) in std::mem::take(&mut self.calls) {
+            let Some(answer) = pending.try_take() else {
+                self.calls.push((promised, pending));
+                continue;
+            };
+            self.tally.confirmed +=
+                u64::from(answer.is_ok() && !matches!(promised, Promised::Nothing));
+            match (promised, answer) {
+                (Promised::Stored, Ok(Reply::Receipt(receipt))) => {
+                    self.model.stored(&receipt.id, receipt.seq)?
+                }
+                (Promised::Completed(id, result), Ok(_)) => self.model.completed(&id, &result)?,
+                (_, Err(Error::DiskFull)) => self.tally.disk_full += 1,
+                (_, Err(Error::OutcomeUnknown(cause) | Error::Stopped(cause))) => {
+                    require!(
+                        !matches!(*cause, Error::Corrupt(_)),
+                        "the bus found damage that no fault made: {cause}"
+                    );
+                }
+                (_, Err(error @ Error::Corrupt(_))) => {
+                    return Err(format!("the bus found damage that no fault made: {error}"));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&mut self) -> Checked<Vec<Report>> {
+        let (reports, counts, contexts) = everything(&mut self.rig)?;
+        self.model.check(&reports, counts, &contexts).map(|()| reports)
+    }
+
+    /// A copy of the running bus opens, and keeps every promise that the bus has made.
+    fn check_backup(&mut self) -> Checked {
+        let mut copy = Rig::new(self.random.u64(..));
+        (copy.settings, copy.clock) = (self.rig.settings.clone(), self.rig.clock.clone());
+        let source: Arc<dyn Disk> = Arc::new(self.rig.disk.clone());
+        copy_log(&source, Arc::new(copy.disk.clone()), &copy.settings)
+            .map_err(|error| format!("the backup failed: {error}"))?;
+        copy.cut_power();
+        copy.open().map_err(|error| format!("the backup does not open: {error}"))?;
+        let (reports, counts, contexts) = everything(&mut copy)?;
+        self.model
+            .clone()
+            .check(&reports, counts, &contexts)
+            .map_err(|problem| format!("in the backup, {problem}"))
+    }
+
+    /// Once the faults stop, all work ends, and the directory passes `verify`.
+    fn finish(&mut self) -> Checked {
+        for _ in 0..300 {
+            while self.agents.iter().any(|worker| !worker.held.is_empty()) {
+                self.answer(true);
+                self.rig.settle();
+                self.listen()?;
+            }
+            self.model.age += Duration::from_secs(4);
+            self.rig.advance(Duration::from_secs(4));
+            self.listen()?;
+            let reports = self.check()?;
+            if reports.iter().all(|report| matches!(report.state, State::Done | State::Cancelled)) {
+                self.rig.close().map_err(|error| format!("the bus does not close: {error}"))?;
+                return verified(&self.rig.disk, &self.rig.settings);
+            }
+            for dead in reports.into_iter().filter(|report| report.state == State::Dead) {
+                self.call(None, Promised::Nothing, Command::Redrive { id: dead.message.id });
+            }
+        }
+        Err("work is still unfinished 20 minutes after the last fault".into())
+    }
+}
+
+fn verified(disk: &SimDisk, settings: &crate::Settings) -> Checked {
+    let found = verify_disk(&(Arc::new(disk.clone()) as Arc<dyn Disk>), settings)
+        .map_err(|error| format!("verify failed: {error}"))?;
+    require!(found.damage.is_empty() && found.torn_bytes == 0, "verify found {found:?}");
+    Ok(())
+}
+
+/// All that the bus holds, once it has come to rest.
+fn everything(rig: &mut Rig) -> Checked<(Vec<Report>, Counts, BTreeMap<String, Vec<Json>>)> {
+    rig.settle();
+    let mut ask =
+        |command| rig.call(command).map_err(|error| format!("the bus cannot be read: {error}"));
+    let (mut reports, mut next, mut contexts) = (Vec::new(), Some(Seq::MIN), BTreeMap::new());
+    while let Some(after) = next {
+        let Reply::Page(page) = ask(Command::List { select: Selection::All, after })? else {
+            unreachable!()
+        };
+        reports.extend(page.reports);
+        next = page.next;
+    }
+    for conversation in CONVERSATIONS {
+        let read =
+            Command::ReadContext { conversation_id: conversation.into(), snapshot_version: None };
+        let Reply::Context(Some(context)) = ask(read)? else { unreachable!() };
+        contexts.insert(conversation.to_owned(), context.state.items().unwrap_or_default());
+    }
+    let Reply::Status(status) = ask(Command::Status {})? else { unreachable!() };
+    Ok((reports, status.messages, contexts))
+}

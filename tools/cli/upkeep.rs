@@ -1,0 +1,137 @@
+//! `verify`, `repair`, `backup` and `erase`: looking after the directory.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use tapebus::upkeep::{self, Repair, Verification};
+use tapebus::{Erasure, json};
+
+use crate::Finding;
+use crate::options::{Global, name_and_value};
+use crate::output::counted;
+
+/// A list for people stops here; `--json` has all of it.
+const LISTED: usize = 20;
+
+pub fn verify(global: &Global) -> Result<Finding> {
+    let found = upkeep::verify(global.directory())?;
+    global.print(&found, describe_verification)?;
+    Ok(if found.damage.is_empty() { Finding::Fine } else { Finding::Something })
+}
+
+fn listed(lines: impl ExactSizeIterator<Item = String>) -> impl Iterator<Item = String> {
+    let more = lines
+        .len()
+        .checked_sub(LISTED + 1)
+        .map(|more| format!("  and {} more; --json lists all", more + 1));
+    lines.take(LISTED).chain(more)
+}
+
+fn describe_verification(found: &Verification) -> Vec<String> {
+    let mut lines: Vec<String> =
+        listed(found.damage.iter().map(|damage| format!("damaged: {damage}"))).collect();
+    if found.torn_bytes > 0 {
+        lines.push(format!(
+            "the last {} bytes were cut short and never confirmed; opening sets them aside",
+            found.torn_bytes
+        ));
+    }
+    let verdict = match (found.damage.is_empty(), found.index_rebuilt) {
+        (true, _) => "no damage",
+        (false, true) => "the log is whole, and the index has been rebuilt from it",
+        (false, false) => "`tapebus repair` saves all that is readable",
+    };
+    lines.push(format!(
+        "checked {} and {}: {verdict}",
+        counted(found.records, "record"),
+        counted(found.messages, "message")
+    ));
+    lines
+}
+
+pub fn repair(global: &Global) -> Result<()> {
+    Ok(global.print(&upkeep::repair(global.directory())?, describe_repair)?)
+}
+
+fn describe_repair(repair: &Repair) -> Vec<String> {
+    let mut lines: Vec<String> =
+        listed(repair.damage.iter().map(|damage| format!("damaged: {damage}"))).collect();
+    let Some(original) = &repair.original else {
+        lines.push(
+            if lines.is_empty() {
+                "no damage; nothing was changed"
+            } else {
+                "the index was rebuilt; nothing is lost"
+            }
+            .into(),
+        );
+        return lines;
+    };
+    lines.push(format!("saved {}; lost {}", counted(repair.saved, "message"), repair.lost.len()));
+    lines.extend(listed(repair.lost.iter().map(|lost| {
+        format!("  lost: seq {}, id {}", lost.seq, lost.id.as_deref().unwrap_or("unreadable"))
+    })));
+    if repair.may_have_lost_more {
+        lines.push("  the log's start or end is gone, so more may be lost without a trace".into());
+    }
+    if repair.lost_context_versions > 0 {
+        lines.push(format!(
+            "  lost: {}, which now read as empty",
+            counted(repair.lost_context_versions, "context version")
+        ));
+    }
+    lines.push(format!(
+        "{} may run again, having perhaps been completed",
+        counted(repair.may_run_again.len(), "message")
+    ));
+    lines.extend(listed(repair.may_run_again.iter().map(|id| format!("  may run again: {id}"))));
+    lines.push(format!("the original is in {}", original.display()));
+    lines
+}
+
+#[derive(Args)]
+pub struct Backup {
+    /// A new or empty directory
+    destination: PathBuf,
+}
+
+impl Backup {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let backup = upkeep::backup(global.directory(), &self.destination)?;
+        Ok(global.print(&backup, |backup| {
+            vec![format!("copied {} bytes of log to {}", backup.bytes, self.destination.display())]
+        })?)
+    }
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Erase {
+    /// A conversation's messages and contexts
+    #[arg(long, value_name = "ID")]
+    conversation: Option<String>,
+    /// A trace's messages
+    #[arg(long, value_name = "ID")]
+    trace: Option<String>,
+    /// The messages with a tag
+    #[arg(long, value_name = "NAME=VALUE", value_parser = name_and_value)]
+    tag: Option<(String, String)>,
+}
+
+impl Erase {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let by_tag = self.tag.map(|(name, value)| Erasure::Tag(name, value));
+        let what = self
+            .conversation
+            .map(Erasure::Conversation)
+            .or(self.trace.map(Erasure::Trace))
+            .or(by_tag);
+        let bus = global.open().await?;
+        let erased = bus.erase(&what.context("name a conversation, a trace or a tag")?).await?;
+        bus.close().await?;
+        Ok(global.print(&json!({"erased": erased}), |_| {
+            vec![format!("erased {}", counted(erased, "message"))]
+        })?)
+    }
+}
