@@ -33,7 +33,8 @@ async fn main() -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["fill", directory, count] => fill_and_crash(directory, count.parse()?).await,
         ["open", directory] => open(directory).await,
-        ["queue", directory] => queue(directory).await,
+        ["queue", directory] => queue(directory, None).await,
+        ["children", directory] => queue(directory, Some("parent")).await,
         ["steady", directory] => steady(directory).await,
         [] => all(&["1", "10"]),
         ref millions => all(millions),
@@ -59,7 +60,7 @@ fn all(millions: &[&str]) -> Result<()> {
         run("open", directory.path(), None)?;
     }
     drop(directory);
-    ["queue", "steady"]
+    ["queue", "children", "steady"]
         .into_iter()
         .try_for_each(|phase| run(phase, tempfile::tempdir()?.path(), None))
 }
@@ -94,21 +95,22 @@ async fn open(directory: &str) -> Result<()> {
     Ok(())
 }
 
-async fn queue(directory: &str) -> Result<()> {
-    let (bus, message) =
+/// It counts from 250,000 messages on, by when the caches are full.
+async fn queue(directory: &str, parent: Option<&str>) -> Result<()> {
+    let (bus, mut message) =
         (Bus::open(directory).await?, Message::to("absent", json!("x".repeat(1000))));
+    bus.publish(message.clone().with_id("parent")).await?;
+    message.parent_id = parent.map(Into::into);
     let mut at_first = 0;
     for thousands in 1..=850 {
         ensure!(bus.publish_all(vec![message.clone(); 1000]).await?.refused.is_none());
-        match thousands {
-            50 => at_first = memory("VmRSS")?,
-            250 | 500 | 850 => println!(
-                "{thousands},000 unfinished: {} bytes for each",
-                (memory("VmRSS")? - at_first) / (1000 * (thousands - 50))
-            ),
-            _ => {}
-        }
+        at_first = if thousands == 250 { memory("VmRSS")? } else { at_first };
     }
+    let kind = if parent.is_some() { "with a parent" } else { "with no parent" };
+    println!(
+        "unfinished messages {kind}: {} bytes for each",
+        (memory("VmRSS")? - at_first) / 600_000
+    );
     Ok(())
 }
 
@@ -117,12 +119,14 @@ async fn steady(directory: &str) -> Result<()> {
         .configure(|settings| settings.retention = Duration::from_secs(5))
         .open()
         .await?;
-    for second in 1..=40 {
+    for second in 1..=60 {
         let per_second = SECOND_OF_TASKS.run(Tapebus::new(bus.clone())).await?.per_second;
-        if second % 5 == 0 {
+        if second % 10 == 0 {
             println!(
-                "5 s of retention, after {second} s: {} MiB on disk, {per_second} tasks a second",
-                disk(directory.as_ref())? >> 20
+                "5 s of retention, after {second} s: {} MiB on disk, of it {} MiB log; {} finished held; {per_second} tasks a second",
+                disk(directory.as_ref())? >> 20,
+                disk(&Path::new(directory).join("log"))? >> 20,
+                bus.status().await?.messages.done,
             );
         }
     }

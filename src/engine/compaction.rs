@@ -12,13 +12,15 @@ use super::recover::{DAMAGED_PREFIX, decode_frame};
 use super::space::{RECORD_BYTES, Tier};
 use crate::broker::{Effect, Horizon, Origin, Ticket};
 use crate::log::{Address, Scanner, Segments};
-use crate::message::{Error, Now, Reply, Result, Time};
+use crate::message::{Error, Now, Reply, Result, Seq, Time};
 use crate::stored::{Event, Totals};
 
 const SLICE_BYTES: u64 = 4 << 20;
-/// One turn does at most this much, so that commands are not kept waiting.
-const ORIGINS_PER_TURN: usize = 256;
+/// One turn does at most this much, so that commands are not kept waiting, and on top of that a
+/// multiple of what they added since the last, so that compaction always gains on them.
+const ORIGINS_PER_TURN: u64 = 256;
 const BYTES_PER_TURN: u64 = 256 << 10;
+const GAIN: u64 = 3;
 const RETRY: Duration = Duration::from_secs(1);
 
 pub(super) struct Compaction {
@@ -32,6 +34,8 @@ pub(super) struct Compaction {
     /// The log's size and its live messages when a whole pass could not bring it down to size.
     irreducible: Option<(u64, u64)>,
     not_before: Time,
+    /// The last `seq` and the head, after the last turn.
+    seen: (Seq, Address),
     /// Callers of `Purge`, and the address that must be gone for each, once that is known.
     purges: Vec<(Ticket, Option<Address>)>,
 }
@@ -62,6 +66,7 @@ impl Compaction {
             sizing_until: None,
             irreducible: None,
             not_before: Time::MIN,
+            seen: (Seq::MAX, Address::MAX),
             purges: Vec::new(),
         }
     }
@@ -98,6 +103,12 @@ fn read_slice(segments: &Segments, from: Address, until: Address, newest: Time) 
 impl Engine {
     /// Takes compaction one step on. Returns when it next has work, unless a helper will say so.
     pub(super) fn compact(&mut self, now: Now) -> Result<Option<Time>> {
+        let due = self.advance_compaction(now);
+        self.compaction.seen = (self.broker.ledger().totals().last_seq, self.storage.log.head());
+        due
+    }
+
+    fn advance_compaction(&mut self, now: Now) -> Result<Option<Time>> {
         if now.time < self.compaction.not_before && self.compaction.purges.is_empty() {
             return Ok(Some(self.compaction.not_before));
         }
@@ -215,7 +226,11 @@ impl Engine {
             && self.compaction.cursor >= self.broker.ledger().totals().purge_through;
         let (usual, head) = (self.horizon(now), self.storage.log.head());
         let (mut wanted, mut is_stuck) = (0, false);
-        for _ in 0..ORIGINS_PER_TURN {
+        let (seen_seq, seen_head) = self.compaction.seen;
+        let most_bytes = BYTES_PER_TURN + GAIN * head.saturating_sub(seen_head);
+        for _ in 0..ORIGINS_PER_TURN
+            + GAIN * self.broker.ledger().totals().last_seq.0.saturating_sub(seen_seq.0)
+        {
             let Some((_, time, origin)) = slice.origins.front() else { break };
             let horizon = if is_sizing {
                 Horizon { finished: Time::MAX, published: usual.published.max(*time) }
@@ -228,7 +243,7 @@ impl Engine {
                 Tier::Relief,
                 wanted + RECORD_BYTES as u64,
             )?;
-            if is_stuck || self.storage.log.head() - head >= BYTES_PER_TURN {
+            if is_stuck || self.storage.log.head() - head >= most_bytes {
                 break;
             }
             let room = self.space.room(&self.storage.log).saturating_sub(RECORD_BYTES as u64);

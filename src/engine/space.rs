@@ -178,9 +178,10 @@ impl Space {
         self.writable_end = log.segments().writable_end();
         match prepared {
             Some(Err(error)) if error.is_out_of_space() => {
-                if self.next_try.replace(now + RETRY).is_none() {
+                if self.next_try.is_none() {
                     tracing::warn!(%error, "the disk is full");
                 }
+                self.next_try = Some(now + RETRY);
             }
             Some(Err(error)) => return Err(error),
             Some(Ok(())) => self.next_try = None,

@@ -56,6 +56,13 @@ pub(super) struct Completion {
     pub adds_to: Option<String>,
 }
 
+/// All that a bus holds.
+pub(super) struct Shown {
+    pub reports: Vec<Report>,
+    pub counts: Counts,
+    pub contexts: BTreeMap<String, Vec<Json>>,
+}
+
 impl Model {
     pub fn any_id(&self, random: &mut fastrand::Rng) -> Option<&Message> {
         let stored: Vec<&Promise> = self
@@ -158,12 +165,7 @@ impl Model {
     }
 
     /// Holds all that a bus shows to what was promised. What it shows is then a promise too.
-    pub fn check(
-        &mut self,
-        reports: &[Report],
-        counts: Counts,
-        contexts: &BTreeMap<String, Vec<Json>>,
-    ) -> Checked {
+    pub fn check(&mut self, Shown { reports, counts, contexts }: &Shown) -> Checked {
         let mut shown = BTreeMap::new();
         for report in reports {
             let Message { id, seq, payload, .. } = &report.message;
@@ -180,7 +182,7 @@ impl Model {
             [State::Queued, State::Retrying, State::Done, State::Dead, State::Cancelled]
                 .map(|state| count(&[state]));
         let listed = Counts { queued, in_flight, retrying, done, dead, cancelled };
-        require!(listed == counts, "status says {counts:?}, but the messages are {listed:?}");
+        require!(listed == *counts, "status says {counts:?}, but the messages are {listed:?}");
 
         for (id, promise) in &self.messages {
             let Some(report) = shown.get(id) else {

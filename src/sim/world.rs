@@ -8,14 +8,14 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::disk::{Mishap, SimDisk};
-use super::model::{Checked, Completion, Model, require};
+use super::model::{Checked, Completion, Model, Shown, require};
 use super::rig::Rig;
 use super::{CRASHES_PER_RUN, Tally};
 use crate::broker::Push;
 use crate::disk::Disk;
 use crate::engine::{Lane, PendingReply};
 use crate::message::{
-    Ack, Caller, Command, ContextChange, Counts, Error, Failure, Json, LeaseId, Location, Message,
+    Ack, Caller, Command, ContextChange, Error, Failure, Json, LeaseId, Location, Message,
     Registration, Reply, Report, Selection, Seq, State,
 };
 use crate::upkeep::{copy_log, verify_disk};
@@ -172,7 +172,7 @@ impl World {
                 12 => self.intervene(),
                 13 => self.pass_time(),
                 14..16 => {
-                    drop(self.rig.crew.run_one(Lane::ALL[self.random.usize(..Lane::ALL.len())]))
+                    self.rig.crew.run_one(Lane::ALL[self.random.usize(..Lane::ALL.len())]);
                 }
                 _ => drop(self.rig.turn()),
             }
@@ -328,8 +328,8 @@ impl World {
     }
 
     fn check(&mut self) -> Checked<Vec<Report>> {
-        let (reports, counts, contexts) = everything(&mut self.rig)?;
-        self.model.check(&reports, counts, &contexts).map(|()| reports)
+        let shown = everything(&mut self.rig)?;
+        self.model.check(&shown).map(|()| shown.reports)
     }
 
     /// A copy of the running bus opens, and keeps every promise that the bus has made.
@@ -341,10 +341,9 @@ impl World {
             .map_err(|error| format!("the backup failed: {error}"))?;
         copy.cut_power();
         copy.open().map_err(|error| format!("the backup does not open: {error}"))?;
-        let (reports, counts, contexts) = everything(&mut copy)?;
         self.model
             .clone()
-            .check(&reports, counts, &contexts)
+            .check(&everything(&mut copy)?)
             .map_err(|problem| format!("in the backup, {problem}"))
     }
 
@@ -380,7 +379,7 @@ fn verified(disk: &SimDisk, settings: &crate::Settings) -> Checked {
 }
 
 /// All that the bus holds, once it has come to rest.
-fn everything(rig: &mut Rig) -> Checked<(Vec<Report>, Counts, BTreeMap<String, Vec<Json>>)> {
+fn everything(rig: &mut Rig) -> Checked<Shown> {
     rig.settle();
     let mut ask =
         |command| rig.call(command).map_err(|error| format!("the bus cannot be read: {error}"));
@@ -399,5 +398,5 @@ fn everything(rig: &mut Rig) -> Checked<(Vec<Report>, Counts, BTreeMap<String, V
         contexts.insert(conversation.to_owned(), context.state.items().unwrap_or_default());
     }
     let Reply::Status(status) = ask(Command::Status {})? else { unreachable!() };
-    Ok((reports, status.messages, contexts))
+    Ok(Shown { reports, counts: status.messages, contexts })
 }

@@ -114,10 +114,10 @@ impl Census {
                 (Event::Stored(entry), _) => self.meet(entry.seq),
                 (Event::Forgotten { seq, .. }, _) => self.meet(*seq),
                 (_, Some(seq)) if self.ledger.get(seq).is_none() => {
-                    drop(self.unrecorded.insert(seq))
+                    self.unrecorded.insert(seq);
                 }
                 // It was still unfinished after the damage.
-                (_, Some(seq)) => drop(self.in_doubt.remove(&seq)),
+                (_, Some(seq)) => _ = self.in_doubt.remove(&seq),
                 _ => {}
             }
             self.ledger.apply(event, body.time, body.address, &mut self.history);

@@ -42,8 +42,10 @@ pub(crate) fn verify_disk(disk: &Arc<dyn Disk>, settings: &Settings) -> Result<V
     let index = Replay::from_checkpoint(&segments, &unchanging);
     let mark = index.as_ref().ok().and_then(|replay| replay.as_ref()?.index.written());
     let mut end = 0;
-    let mut census =
-        Census::take(&segments, mark.map_or(0, |mark| mark.end), |frame| Ok(end = frame.synced))?;
+    let mut census = Census::take(&segments, mark.map_or(0, |mark| mark.end), |frame| {
+        end = frame.synced;
+        Ok(())
+    })?;
     damage.append(&mut census.damage);
 
     let is_log_whole = damage.is_empty();
