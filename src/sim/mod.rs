@@ -5,6 +5,8 @@
 //! bus is held to a small model that shares no code with it.
 
 mod disk;
+#[doc(hidden)]
+pub mod fuzz;
 mod model;
 mod rig;
 #[cfg(test)]
