@@ -44,6 +44,16 @@ impl Agent {
         Self { registration: self.registration.capability(name), ..self }
     }
 
+    /// Adds a role.
+    pub fn role(self, name: impl Into<String>) -> Self {
+        Self { registration: self.registration.role(name), ..self }
+    }
+
+    /// Adds a subscription.
+    pub fn subscribe(self, pattern: impl Into<String>) -> Self {
+        Self { registration: self.registration.subscribe(pattern), ..self }
+    }
+
     /// Sets how many handlers run at once.
     pub fn concurrency(self, max_concurrency: u32) -> Self {
         Self { registration: self.registration.concurrency(max_concurrency), ..self }
@@ -114,7 +124,7 @@ impl From<Registration> for Agent {
 
 /// A bus that was closed is an agent's normal end; one that stopped is not.
 pub(crate) async fn why_disconnected(bus: &Bus) -> Result<()> {
-    match bus.status().await {
+    match bus.scopes().await {
         Err(Error::Closed) | Ok(_) => Ok(()),
         Err(error) => Err(error),
     }

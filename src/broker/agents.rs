@@ -1,7 +1,7 @@
 //! Who is online, and how much each may be given.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 
@@ -11,9 +11,9 @@ use super::router::{PoolId, Slot};
 use super::{Broker, Effect, Turn};
 use crate::message::{
     AgentStatus, Caller, Error, Json, Lifecycle, Location, Name, Registration, Result, Seq,
-    SessionId, Target, Time,
+    SessionId, TargetKind, Time,
 };
-use crate::stored::{AgentRecord, Event, Fact, Route};
+use crate::stored::{Addressee, AgentRecord, Event, Fact, FactKey, HoldMode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct AgentId(u64);
@@ -33,33 +33,86 @@ pub(super) struct Agent {
     pub namespace: Name,
     pub name: Name,
     pub registration: Registration,
-    /// `None` until a remote agent reconnects after a restart.
+    /// `None` while a remote agent is between connections.
     pub session: Option<SessionId>,
     pub process: Process,
     pub capacity: u32,
     pub leases: BTreeSet<Seq>,
-    pub pools: Vec<PoolId>,
-    /// What its pools list it as, while it has room.
-    slot: Option<Slot>,
+    /// Each with whether it only stands in there.
+    pub pools: Vec<(PoolId, bool)>,
+    /// What its pools list it as, while it is free.
+    pub slot: Option<Slot>,
     pub last_served: u64,
     pub breaker: Breaker,
+    pub resting_until: Option<Time>,
+    /// In agent time, for a remote agent.
+    pub last_heard: Option<Time>,
     pub state: Option<Json>,
+    pub performance: Performance,
+}
+
+/// Moving averages over an agent's last attempts.
+#[derive(Default)]
+pub(super) struct Performance {
+    latency_micros: f64,
+    failure_rate: f64,
+}
+
+impl Performance {
+    pub fn observe(&mut self, latency: Duration, has_failed: bool) {
+        let weight = if self.latency_micros == 0.0 { 1.0 } else { 0.2 };
+        self.latency_micros += weight * (latency.as_micros().max(1) as f64 - self.latency_micros);
+        self.failure_rate += 0.2 * (f64::from(has_failed) - self.failure_rate);
+    }
+
+    /// About how long a success takes. An agent not yet measured looks fastest, and so gets measured.
+    fn cost(&self) -> f64 {
+        self.latency_micros.max(1.0) / (1.0 - self.failure_rate).max(0.01).powi(2)
+    }
 }
 
 impl Agent {
     pub fn has_room(&self) -> bool {
-        self.session.is_some() && (self.leases.len() as u32) < self.breaker.limit(self.capacity)
+        self.session.is_some()
+            && self.resting_until.is_none()
+            && (self.leases.len() as u32) < self.breaker.limit(self.capacity)
+    }
+
+    pub fn addressee(&self) -> Addressee {
+        Addressee {
+            namespace: self.namespace.clone(),
+            kind: TargetKind::Agent,
+            name: self.name.clone(),
+        }
     }
 
     fn record(&self, offline_since: Option<Time>) -> Event {
-        let registration = Registration { leases: Vec::new(), ..self.registration.clone() };
+        let registration = Registration {
+            leases: Vec::new(),
+            subscriptions: Vec::new(),
+            ..self.registration.clone()
+        };
         Event::Noted(Fact::Agent(AgentRecord {
             namespace: self.namespace.clone(),
             name: self.name.clone(),
             registration: Json::of(&registration).to_string(),
             is_remote: registration.location == Location::Remote,
+            is_admin: registration.is_admin,
             offline_since,
         }))
+    }
+}
+
+impl AgentRecord {
+    pub(super) fn registration(&self) -> Registration {
+        let location = if self.is_remote { Location::Remote } else { Location::Embedded };
+        let stored = serde_json::from_str(&self.registration).unwrap_or_default();
+        Registration {
+            agent_id: self.name.to_string(),
+            location,
+            is_admin: self.is_admin,
+            ..stored
+        }
     }
 }
 
@@ -101,13 +154,30 @@ impl Broker {
         &mut self,
         turn: &mut Turn,
         caller: &Caller,
-        registration: Registration,
+        mut registration: Registration,
     ) -> Result<()> {
         self.settings.check_registration(&registration)?;
-        let name: Name = registration.agent_id.as_str().into();
+        registration
+            .capabilities
+            .iter_mut()
+            .try_for_each(|name| self.settings.resolve_capability("capabilities", name))?;
+        registration
+            .subscriptions
+            .iter()
+            .try_for_each(|pattern| self.check_pattern(caller, pattern))?;
+        registration.is_admin = caller.is_admin;
+        let (name, subscriptions) =
+            (Name::from(&*registration.agent_id), std::mem::take(&mut registration.subscriptions));
         let Some(session) = caller.session.filter(|_| caller.agent.as_ref() == Some(&name)) else {
             return Err(Error::Forbidden(format!("agent_id: this session cannot act as {name:?}")));
         };
+        if self.is_terminated(&caller.namespace, &name) {
+            return Err(Error::Forbidden(format!(
+                "an admin has terminated agent {name:?}; resume it first"
+            )));
+        }
+        let is_new_process =
+            registration.leases.is_empty() && self.agents.of_caller(caller).is_err();
         let id = match self.agents.named(&caller.namespace, &name) {
             None => self.add_agent(caller.namespace.clone(), registration),
             Some(id) if self.agents[id].session == Some(session) => {
@@ -127,8 +197,49 @@ impl Broker {
         self.agents[id].session = Some(session);
         self.agents.by_session.insert(session, id);
         self.emit(turn, self.agents[id].record(None));
+        subscriptions.iter().try_for_each(|pattern| self.subscribe(turn, caller, pattern))?;
+        // It was drained to be upgraded, and this is the upgrade.
+        let addressee = self.agents[id].addressee();
+        if is_new_process && self.holds.mode(&addressee) == Some(HoldMode::Draining) {
+            self.lift(turn, &addressee);
+        }
+        self.hear_from(turn, id);
         self.refresh_slot(id);
         Ok(())
+    }
+
+    pub(super) fn is_terminated(&self, namespace: &Name, name: &Name) -> bool {
+        self.holds.mode(&Addressee {
+            namespace: namespace.clone(),
+            kind: TargetKind::Agent,
+            name: name.clone(),
+        }) == Some(HoldMode::Terminated)
+    }
+
+    /// Looks at what an agent offers, or offered when it was last online.
+    pub(super) fn registration_of<T>(
+        &self,
+        namespace: &Name,
+        name: &Name,
+        look: impl FnOnce(Option<&Registration>) -> T,
+    ) -> T {
+        let record = || {
+            self.ledger.fact(&FactKey::Agent { namespace: namespace.clone(), name: name.clone() })
+        };
+        match self.agents.named(namespace, name) {
+            Some(id) => look(Some(&self.agents[id].registration)),
+            None => look(
+                record()
+                    .and_then(|fact| {
+                        if let Fact::Agent(record) = fact {
+                            Some(record.registration())
+                        } else {
+                            None
+                        }
+                    })
+                    .as_ref(),
+            ),
+        }
     }
 
     pub(super) fn add_agent(&mut self, namespace: Name, registration: Registration) -> AgentId {
@@ -150,7 +261,10 @@ impl Broker {
             slot: None,
             last_served: 0,
             breaker: Breaker::default(),
+            resting_until: None,
+            last_heard: None,
             state: None,
+            performance: Performance::default(),
         };
         self.agents.by_name.insert((agent.namespace.clone(), agent.name.clone()), id);
         self.agents.by_id.insert(id, agent);
@@ -160,12 +274,28 @@ impl Broker {
     fn change_offer(&mut self, id: AgentId, registration: Registration) -> AgentId {
         self.leave_pools(id);
         let agent = &mut self.agents[id];
-        let capabilities: BTreeSet<&String> = registration.capabilities.iter().collect();
-        for target in
-            capabilities.into_iter().map(Target::capability).chain([Target::agent(&*agent.name)])
-        {
-            let route = Arc::new(Route { namespace: agent.namespace.clone(), target });
-            agent.pools.push(self.router.update(&route, |pool| pool.agents += 1));
+        let stands_in_for = self.settings.capabilities.iter().filter(|(_, entry)| {
+            entry.stand_ins.iter().any(|name| registration.capabilities.contains(name))
+        });
+        // Where it both stands in and is a regular, the later entry wins.
+        let mut offers: BTreeMap<(TargetKind, &str), bool> =
+            stands_in_for.map(|(name, _)| ((TargetKind::Capability, &**name), true)).collect();
+        offers.extend(
+            registration.capabilities.iter().map(|name| ((TargetKind::Capability, &**name), false)),
+        );
+        offers.extend(registration.roles.iter().map(|name| ((TargetKind::Role, &**name), false)));
+        offers.insert((TargetKind::Agent, &registration.agent_id), false);
+        for ((kind, name), stands_in) in offers {
+            let pool = self.router.open(Addressee {
+                namespace: agent.namespace.clone(),
+                kind,
+                name: name.into(),
+            });
+            self.router.update(pool, |pool| {
+                pool.members.insert(id, stands_in);
+                pool.regulars += u64::from(!stands_in);
+            });
+            agent.pools.push((pool, stands_in));
         }
         agent.capacity = registration.max_concurrency.unwrap_or(self.settings.max_concurrency);
         agent.registration = registration;
@@ -175,38 +305,53 @@ impl Broker {
     fn leave_pools(&mut self, id: AgentId) {
         let agent = &mut self.agents[id];
         let slot = agent.slot.take();
-        for pool in agent.pools.drain(..) {
-            self.router.update_by_id(pool, |pool| {
-                pool.agents -= 1;
-                slot.map(|slot| pool.free.remove(&slot));
+        for (pool, stands_in) in agent.pools.drain(..) {
+            self.router.update(pool, |pool| {
+                pool.members.remove(&id);
+                pool.regulars -= u64::from(!stands_in);
+                slot.map(|slot| pool.free.remove(&Slot { stands_in, ..slot }));
             });
         }
+        self.recall_sticky(id, usize::MAX);
     }
 
-    /// Tells an agent's pools whether it has room. Call it after any change that bears on that.
+    /// Whether it has room, and no admin holds it.
+    pub(super) fn is_willing(&self, id: AgentId) -> bool {
+        let agent = &self.agents[id];
+        agent.has_room()
+            && (self.holds.is_empty() || self.holds.blocking(&agent.addressee()).is_none())
+    }
+
+    /// Tells an agent's pools whether it is free. Call it after any change that bears on that.
     pub(super) fn refresh_slot(&mut self, id: AgentId) {
+        let is_free =
+            self.is_willing(id) && !self.isolations.contains_key(&self.agents[id].process);
         let agent = &mut self.agents[id];
-        let is_free = agent.has_room() && !self.isolations.contains_key(&agent.process);
-        let load = ((agent.leases.len() as u64) << 32) / u64::from(agent.capacity);
-        let slot = is_free.then_some(Slot { load, last_served: agent.last_served, agent: id });
-        let before = std::mem::replace(&mut agent.slot, slot);
-        if before != slot {
-            for pool in &agent.pools {
-                self.router.update_by_id(*pool, |pool| {
-                    before.map(|before| pool.free.remove(&before));
-                    pool.free.extend(slot);
-                });
+        let held = agent.leases.len() as u64;
+        let load = match self.settings.weighted_routing {
+            true => {
+                ((held + 1) as f64 * agent.performance.cost() * 1024.0 / f64::from(agent.capacity))
+                    as u64
             }
+            false => (held << 32) / u64::from(agent.capacity),
+        };
+        let slot = is_free.then_some(Slot {
+            stands_in: false,
+            load,
+            last_served: agent.last_served,
+            agent: id,
+        });
+        let before = std::mem::replace(&mut agent.slot, slot);
+        if before == slot {
+            return;
         }
-    }
-
-    pub(super) fn heartbeat(&mut self, caller: &Caller, state: Option<Json>) -> Result<()> {
-        let id = self.agents.of_caller(caller)?;
-        if let Some(state) = state {
-            self.settings.check_json("state", &state)?;
-            self.agents[id].state = Some(state);
+        for &(pool, stands_in) in &agent.pools {
+            self.router.update(pool, |pool| {
+                before.map(|before| pool.free.remove(&Slot { stands_in, ..before }));
+                pool.free.extend(slot.map(|slot| Slot { stands_in, ..slot }));
+            });
         }
-        Ok(())
+        self.recall_sticky(id, is_free.into());
     }
 
     pub(super) fn leave(
@@ -232,6 +377,8 @@ impl Broker {
         self.abandon_isolation(turn, id);
         self.abandon_drains(turn, id);
         self.reset_breaker(id);
+        self.end_rest(id);
+        self.stop_listening(id);
         self.leave_pools(id);
         self.emit(turn, self.agents[id].record(Some(turn.now.time)));
         if let Some(agent) = self.agents.by_id.remove(&id) {
@@ -247,10 +394,16 @@ impl Broker {
         }
     }
 
-    pub(super) fn agent_status(&self, id: AgentId) -> AgentStatus {
+    pub(super) fn agent_status(&self, turn: &Turn, id: AgentId) -> AgentStatus {
         let agent = &self.agents[id];
         let lifecycle = match agent.session {
             None => Lifecycle::Offline,
+            Some(_)
+                if agent.resting_until.is_some()
+                    || self.holds.mode(&agent.addressee()).is_some() =>
+            {
+                Lifecycle::Paused
+            }
             Some(_) if agent.leases.is_empty() => Lifecycle::Idle,
             Some(_) if agent.leases.iter().all(|seq| self.leases[seq].is_waiting()) => {
                 Lifecycle::Waiting
@@ -264,6 +417,7 @@ impl Broker {
             max_concurrency: agent.capacity,
             version: agent.registration.version.clone(),
             state: agent.state.clone(),
+            missed_heartbeats: self.missed_heartbeats(turn, id),
         }
     }
 }

@@ -5,7 +5,7 @@ use foldhash::HashMap;
 
 use super::{Answer, Broker, Effect, Ticket, Turn};
 use crate::message::{AttemptOutcome, Caller, Fault, Reply, Result, Seq};
-use crate::stored::{Cancellation, Ending, Event, Fact, FactKey, Phase, Term};
+use crate::stored::{Cancellation, Ending, Event, Fact, FactKey, Phase, ScopeRecord, Term};
 
 const MESSAGES_PER_STEP: usize = 128;
 
@@ -29,11 +29,16 @@ impl Broker {
         id: &str,
     ) -> Result<Answer> {
         let entry = self.named(turn, caller, id)?;
+        let owns_scope = |scope: &ScopeRecord| scope.owner.is_some() && scope.owner == caller.agent;
+        if !self.scopes_around(entry.route.guard.scope()).any(owns_scope) {
+            self.require_author(caller, &entry.route.guard)?;
+        }
         self.start_cancelling(
             turn,
-            ticket,
             Cancellation::Tree { root: entry.root(), top: entry.seq },
-        )
+            Some(ticket),
+        );
+        Ok(Answer::Later)
     }
 
     pub(super) fn cancel_trace(
@@ -43,23 +48,25 @@ impl Broker {
         ticket: Ticket,
         trace_id: &str,
     ) -> Result<Answer> {
-        self.start_cancelling(turn, ticket, Cancellation::Trace(caller.key(trace_id)))
+        caller.require_admin()?;
+        self.start_cancelling(turn, Cancellation::Trace(caller.key(trace_id)), Some(ticket));
+        Ok(Answer::Later)
     }
 
-    fn start_cancelling(
+    pub(super) fn start_cancelling(
         &mut self,
         turn: &mut Turn,
-        ticket: Ticket,
         what: Cancellation,
-    ) -> Result<Answer> {
+        ticket: Option<Ticket>,
+    ) {
         let since = self.ledger.totals().last_seq.next();
         self.emit(turn, Event::Noted(Fact::Cancelling { what, since }));
-        self.begin_sweep(what, since, Some(ticket));
-        Ok(Answer::Later)
+        self.begin_sweep(what, since, ticket);
     }
 
     pub(super) fn begin_sweep(&mut self, what: Cancellation, since: Seq, ticket: Option<Ticket>) {
         if let Some(under_way) = self.sweeps.iter_mut().find(|sweep| sweep.what == what) {
+            under_way.since = since;
             return under_way.tickets.extend(ticket);
         }
         let tickets = ticket.into_iter().collect();
@@ -73,7 +80,8 @@ impl Broker {
         });
     }
 
-    pub(super) fn sweep(&mut self, turn: &mut Turn) -> Result<bool> {
+    /// One batch of the oldest cancellation. False if there is none.
+    pub fn sweep(&mut self, turn: &mut Turn) -> Result<bool> {
         let Some(mut sweep) = self.sweeps.pop_front() else { return Ok(false) };
         for _ in 0..MESSAGES_PER_STEP {
             let Some(seq) = self.next_candidate(&sweep) else {
@@ -98,11 +106,17 @@ impl Broker {
                 (self.ledger.get(top), self.lookups.family(root, sweep.cursor.max(top)).next())
             }
             Cancellation::Trace(trace) => {
-                let half = trace.halves().0;
-                let mut members =
-                    self.lookups.traces.range((half, sweep.cursor.next())..=(half, Seq::MAX));
-                (self.ledger.by_id(trace), members.next().map(|(_, seq)| *seq))
+                (self.ledger.by_id(trace), self.lookups.group(trace, sweep.cursor).next())
             }
+            // Whatever comes later was sent after a reopening or a resume.
+            Cancellation::Scope(scope) => (
+                None,
+                self.lookups.group(scope, sweep.cursor).next().filter(|seq| *seq < sweep.since),
+            ),
+            Cancellation::Addressee { .. } => (
+                self.ledger.after(sweep.cursor).next().filter(|entry| entry.seq < sweep.since),
+                None,
+            ),
         };
         head.map(|entry| entry.seq)
             .filter(|seq| *seq > sweep.cursor)
@@ -119,6 +133,11 @@ impl Broker {
         }
         let top = match sweep.what {
             Cancellation::Trace(trace) => return Ok(entry.trace() == trace),
+            Cancellation::Scope(scope) => return Ok(entry.route.guard.scope() == Some(scope)),
+            Cancellation::Addressee { key, only_copies } => {
+                return Ok((!only_copies || entry.copy_of().is_some())
+                    && entry.route.addressee().key() == key);
+            }
             Cancellation::Tree { root, top } if root == top || seq == top => return Ok(true),
             Cancellation::Tree { top, .. } => top,
         };

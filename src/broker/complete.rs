@@ -3,14 +3,15 @@
 use std::borrow::Cow;
 
 use foldhash::HashMap;
+use serde_json::json;
 
 use super::publish::{Draft, Parent, check_repeat};
 use super::{Answer, Broker, Turn};
 use crate::message::{
-    AttemptOutcome, Caller, ContextChange, Error, Fault, Json, Key, LeaseId, Message, Reply,
-    Result, Seq, kind,
+    AttemptOutcome, Caller, ContextChange, Error, Fault, Json, LeaseId, Message, Reply, Result,
+    Seq, topic,
 };
-use crate::stored::{Ending, Event, Phase, Term};
+use crate::stored::{Ending, Event, Fact, Guard, Phase, Rule, Term};
 
 impl Broker {
     /// Stores the result, the follow-up messages and the context's next version in one frame.
@@ -31,27 +32,42 @@ impl Broker {
         };
         let seq = entry.seq;
         self.settings.check_completion(result, send, context)?;
+        let (context_pin, readers) =
+            (entry.conversation().zip(entry.pin()), entry.route.guard.readers().cloned());
         let drafts = self.draft_follow_ups(turn, caller, seq, send)?;
         if let Some(change) = context {
-            let (Some(conversation), Some(pin)) = (entry.conversation(), entry.pin()) else {
+            let Some((conversation, pin)) = context_pin else {
                 return Err(Error::Invalid(
                     "context: the message has no context_ref to change".into(),
                 ));
             };
+            self.require_context_access(caller, conversation)?;
             match self.advance_context(turn, conversation, pin.version, change, None) {
                 Err(stale @ Error::StaleContext { .. }) => {
-                    // The event drops its pin.
-                    self.lookups.remove(&self.ledger[seq]);
-                    self.end_attempt(turn, seq, AttemptOutcome::StaleContext, None);
-                    self.lookups.add(&self.ledger[seq]);
+                    self.change_uses(seq, |broker| {
+                        broker.end_attempt(turn, seq, AttemptOutcome::StaleContext, None)
+                    });
                     self.requeue(turn, seq, None, false);
                     return Ok(Answer::Refused(stale));
                 }
                 written => written?,
             };
+            // A conversation that starts in a restricted message is no more readable than that.
+            if let Some(readers) =
+                readers.filter(|_| pin.version == 0 && !self.is_restricted(conversation))
+            {
+                let author = self.ledger[seq].route.guard.author().map(Rule::Author);
+                self.note(
+                    turn,
+                    Fact::ContextGuard(
+                        conversation,
+                        Guard(author.into_iter().chain([Rule::Access(readers)]).collect()),
+                    ),
+                );
+            }
         }
-        for draft in &drafts {
-            self.admit(turn, caller, draft, Some(seq));
+        for draft in drafts {
+            self.admit(turn, draft, Some(seq))?;
         }
         self.end_attempt(turn, seq, AttemptOutcome::Done, None);
         self.conclude(turn, seq, Ending::Done, Ok(result))?;
@@ -59,7 +75,7 @@ impl Broker {
     }
 
     fn draft_follow_ups<'a>(
-        &self,
+        &mut self,
         turn: &mut Turn,
         caller: &Caller,
         seq: Seq,
@@ -72,7 +88,8 @@ impl Broker {
         let mut drafts: Vec<Draft> = Vec::with_capacity(messages.len());
         let mut first_with_id = HashMap::default();
         for (place, message) in messages.iter_mut().enumerate() {
-            let draft = self.draft(turn, caller, message, Some(&parent));
+            let draft = self
+                .draft(turn, caller, message, Some(&parent), |id| first_with_id.contains_key(&id));
             let draft = draft.map_err(|error| error.within(format_args!("send[{place}]")))?;
             if let Some(first) = drafts.get(*first_with_id.entry(draft.id).or_insert(place)) {
                 check_repeat(draft.message, first.message)?;
@@ -94,7 +111,7 @@ impl Broker {
             .as_ref()
             .map_or_else(|fault| Cow::Owned(Json::of(fault)), |result| Cow::Borrowed(*result));
         let entry = &self.ledger[seq];
-        let (phase, wants_reply) = (entry.phase, entry.has(Term::WantsReply));
+        let (id, phase, wants_reply) = (entry.id, entry.phase, entry.has(Term::WantsReply));
         if how == Ending::Dead {
             self.lookups.dead.insert(seq);
         } else {
@@ -106,6 +123,14 @@ impl Broker {
             if wants_reply {
                 self.send_reply(turn, seq, how, Json::clone(&content))?;
             }
+            if let (Ending::Dead, Err(fault)) = (how, &outcome) {
+                self.announce(
+                    turn,
+                    topic::DEAD,
+                    seq,
+                    &json!({"event": "dead_letter", "error": fault}),
+                )?;
+            }
             if phase != Phase::Leased {
                 self.unschedule(seq);
             }
@@ -114,25 +139,7 @@ impl Broker {
         let extent = turn.attach(&content);
         self.emit(turn, Event::Ended { seq, how, outcome: extent });
         self.notify_outcome(turn, seq, &outcome);
-        Ok(())
-    }
-
-    fn send_reply(&mut self, turn: &mut Turn, seq: Seq, how: Ending, content: Json) -> Result<()> {
-        let entry = &self.ledger[seq];
-        let parent = Parent::of(entry, turn)?;
-        let Some(target) = parent.message.reply_to.clone() else { return Ok(()) };
-        // A redriven message ends more than once, and each ending has its own reply.
-        let id =
-            Key::of(&[&parent.message.id, "reply", &self.ledger.totals().last_seq.to_string()])
-                .to_id();
-        let kind = if how == Ending::Done { kind::TASK_RESPONSE } else { kind::ERROR };
-        let mut reply = Message::new(target, content).with_id(id).with_kind(kind);
-        reply.source = entry.attempts.last().map(|attempt| attempt.agent.to_string());
-        reply.priority = Some(entry.priority);
-        let bus = Caller::admin_of(entry.route.namespace.clone());
-        let mut draft = self.draft_unchecked(turn, &bus, &mut reply, Some(&parent))?;
-        draft.terms.push(Term::IsReply);
-        self.admit(turn, &bus, &draft, None);
+        self.wake_dependents(turn, id);
         Ok(())
     }
 }

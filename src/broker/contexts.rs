@@ -2,7 +2,7 @@
 
 use super::{Answer, Broker, Turn};
 use crate::message::{Caller, ContextChange, Error, Key, LeaseId, Reply, Result};
-use crate::stored::{ContextChain, Entry, Event, Pin, Row, RowKey, Snapshot};
+use crate::stored::{ContextChain, Entry, Event, Fact, FactKey, Pin, Row, RowKey, Snapshot};
 
 pub(super) fn snapshot(turn: &mut Turn, key: RowKey) -> Result<Option<Snapshot>> {
     Ok(match turn.tape.row(&key)? {
@@ -67,6 +67,10 @@ impl Broker {
         lease: LeaseId,
     ) -> Result<Answer> {
         let entry = self.held(caller, lease)?.clone();
+        entry
+            .conversation()
+            .into_iter()
+            .try_for_each(|conversation| self.require_context_access(caller, conversation))?;
         let Some(chain) = self.pinned_chain(turn, &entry)? else {
             return Ok(Answer::Now(Reply::Context(None)));
         };
@@ -86,6 +90,7 @@ impl Broker {
         conversation_id: String,
         version: Option<u64>,
     ) -> Result<Answer> {
+        self.require_context_access(caller, caller.key(&conversation_id))?;
         let pin = self.resolve_version(turn, caller, &conversation_id, version)?;
         let chain = self.chain(turn, caller.key(&conversation_id), pin)?;
         Ok(Answer::Read(Box::new(move |contents| {
@@ -104,7 +109,43 @@ impl Broker {
     ) -> Result<u64> {
         self.settings.check_name("conversation_id", conversation_id)?;
         self.settings.check_json("change", change.json())?;
+        self.require_context_access(caller, caller.key(conversation_id))?;
         self.advance_context(turn, caller.key(conversation_id), expected, change, as_version)
+    }
+
+    pub(super) fn is_restricted(&self, conversation: Key) -> bool {
+        self.ledger.fact(&FactKey::ContextGuard(conversation)).is_some()
+    }
+
+    /// Anyone may restrict a conversation that is still empty, and then owns its list. An empty list lifts it.
+    pub(super) fn restrict_context(
+        &mut self,
+        turn: &mut Turn,
+        caller: &Caller,
+        conversation_id: &str,
+        access_scope: &[String],
+    ) -> Result<()> {
+        self.settings.check_name("conversation_id", conversation_id)?;
+        self.settings.check_names("access_scope", access_scope)?;
+        let conversation = caller.key(conversation_id);
+        match self.ledger.fact(&FactKey::ContextGuard(conversation)) {
+            Some(Fact::ContextGuard(_, guard)) => self.require_author(caller, guard)?,
+            _ if self.latest_snapshot(turn, conversation)?.pin.version > 0 => {
+                caller.require_admin()?
+            }
+            _ => {}
+        }
+        match access_scope {
+            [] => self.retract(turn, FactKey::ContextGuard(conversation)),
+            _ => self.note(
+                turn,
+                Fact::ContextGuard(
+                    conversation,
+                    self.guard(caller, caller.agent.as_deref(), None, access_scope),
+                ),
+            ),
+        }
+        Ok(())
     }
 
     /// Writes the version after `expected`, if that is still the latest.

@@ -16,18 +16,26 @@ impl Broker {
     pub(super) fn dead_letter(&self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<Answer> {
         let entry = self.dead_named(turn, caller, id)?;
         // The letter matters more than a context that was erased.
+        let may_read_context = entry
+            .conversation()
+            .is_none_or(|conversation| self.require_context_access(caller, conversation).is_ok());
         let context = match self.pinned_chain(turn, &entry) {
             Err(Error::NotFound(_)) => None,
-            chain => chain?,
+            chain => chain?.filter(|_| may_read_context),
         };
+        let whole = self.whole(turn, entry.clone())?;
         let mut chain = vec![entry];
         while chain.len() as u64 <= self.settings.call_chain_length {
             let Some(parent) = chain.last().and_then(Entry::parent) else { break };
-            let Some(parent) = self.entry(turn, parent)? else { break };
+            let Some(parent) =
+                self.entry(turn, parent)?.filter(|parent| self.may_read(caller, parent))
+            else {
+                break;
+            };
             chain.push(parent);
         }
         Ok(Answer::Read(Box::new(move |contents| {
-            let report = chain[0].report(contents)?;
+            let report = whole.report(contents)?;
             let reference = report.message.context_ref.clone();
             Ok(Reply::DeadLetter(Box::new(DeadLetter {
                 context: context
@@ -52,7 +60,13 @@ impl Broker {
     }
 
     pub(super) fn redrive(&mut self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<()> {
-        let seq = self.dead_named(turn, caller, id)?.seq;
+        let Entry { seq, route, .. } = self.dead_named(turn, caller, id)?;
+        self.require_author(caller, &route.guard)?;
+        if route.guard.scope().is_some_and(|scope| self.scope(scope).is_none()) {
+            return Err(Error::Conflict(format!(
+                "the scope of message {id:?} is closed; open it again first"
+            )));
+        }
         self.revive(turn, seq);
         Ok(())
     }
@@ -67,7 +81,8 @@ impl Broker {
 
     /// It ends as cancelled, so that its id stays taken for as long as history is kept.
     pub(super) fn discard(&mut self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<()> {
-        let seq = self.dead_named(turn, caller, id)?.seq;
+        let Entry { seq, route, .. } = self.dead_named(turn, caller, id)?;
+        self.require_author(caller, &route.guard)?;
         self.conclude(
             turn,
             seq,

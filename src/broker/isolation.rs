@@ -55,6 +55,7 @@ impl Broker {
             .collect();
         for (seq, is_last, is_guilty) in verdicts {
             self.end_attempt(turn, seq, AttemptOutcome::Crashed, Some(cause));
+            self.announce_failure(turn, seq, &Fault::new("crashed", cause))?;
             if is_guilty {
                 self.conclude(turn, seq, Ending::Dead, Err(Fault::new("crashed", cause)))?;
                 continue;
@@ -113,10 +114,11 @@ impl Broker {
                 } else {
                     self.deliver(turn, seq, agent)?
                 }
-            } else if let Some(&(seq, agent)) = line
-                .iter()
-                .find(|(seq, agent)| self.agents[*agent].has_room() && is_clear_for(*seq))
-            {
+            } else if let Some(&(seq, agent)) = line.iter().find(|(seq, agent)| {
+                self.is_willing(*agent)
+                    && self.holds_on(&self.ledger[*seq].route).next().is_none()
+                    && is_clear_for(*seq)
+            }) {
                 self.deliver(turn, seq, agent)?;
             } else if line.is_empty()
                 && !running.iter().any(|seq| self.ledger[*seq].has(Term::Alone))
@@ -136,11 +138,13 @@ impl Broker {
         running.iter().find_map(|&ancestor| {
             let family = self.lookups.family(self.ledger[ancestor].root(), ancestor);
             family.filter(|seq| self.descends_from(*seq, ancestor)).find_map(|seq| {
-                let entry = &self.ledger[seq];
-                let pool = self.router.id(&entry.route)?;
-                self.router.pool(pool).ready.get(&self.place(entry))?;
+                let entry = Some(&self.ledger[seq]).filter(|entry| {
+                    self.is_ready(entry) && self.holds_on(&entry.route).next().is_none()
+                })?;
                 let fits = |id: &&AgentId| {
-                    self.agents[**id].has_room() && self.agents[**id].pools.contains(&pool)
+                    self.is_willing(**id)
+                        && self.router.of(&entry.route).1.admits(**id)
+                        && self.could_take(**id, &entry.route)
                 };
                 Some((seq, *agents.iter().find(fits)?))
             })

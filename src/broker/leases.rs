@@ -38,7 +38,7 @@ pub(super) fn attempt_of<'a>(
 ) -> Option<&'a Attempt> {
     let attempt = entry.attempts.iter().rfind(|attempt| attempt.delivery == lease.delivery)?;
     let is_holder = caller.agent.as_ref().is_none_or(|agent| *agent == attempt.agent);
-    (is_holder && entry.route.namespace == caller.namespace).then_some(attempt)
+    (is_holder && *entry.route.destination() == *caller.namespace).then_some(attempt)
 }
 
 impl Broker {
@@ -69,6 +69,7 @@ impl Broker {
         self.timers.set(until, Timer::LeaseEnds(seq));
         self.leases.insert(seq, Lease { agent, ttl, clock: Clock::Running { until } });
         self.agents[agent].leases.insert(seq);
+        self.remember_server(seq, agent);
         self.refresh_slot(agent);
     }
 
@@ -140,8 +141,10 @@ impl Broker {
     ) {
         let Lease { agent, clock, .. } = self.leases[&seq];
         let lease = self.ledger[seq].lease();
-        let note =
-            error.map(|error| FailureNote { error: error.into(), agent: self.agent_status(agent) });
+        let note = error.map(|error| FailureNote {
+            error: error.into(),
+            agent: self.agent_status(turn, agent),
+        });
         let failure = note.map(|note| turn.attach(&Json::of(&note)));
         self.emit(turn, Event::AttemptEnded { seq, outcome, failure });
 
@@ -154,7 +157,13 @@ impl Broker {
         if outcome == AttemptOutcome::Done {
             self.observe_success(agent);
         }
+        if self.settings.weighted_routing && (error.is_some() || outcome == AttemptOutcome::Done) {
+            let delivered =
+                self.ledger[seq].attempts.last().map_or(turn.now.time, |attempt| attempt.delivered);
+            self.agents[agent].performance.observe(turn.now.time.since(delivered), error.is_some());
+        }
         self.refresh_slot(agent);
+        self.notify_held_drains(turn);
 
         let reason = match outcome {
             AttemptOutcome::Timeout => "timeout",

@@ -6,7 +6,8 @@ use foldhash::{HashMap, HashSet};
 use super::Archive;
 use crate::message::{Ack, AttemptOutcome, Counts, Key, Name, Seq, Time};
 use crate::stored::{
-    Attempt, Body, Ending, Entry, Event, Fact, FactKey, Phase, Route, Row, RowKey, Term, Totals,
+    Attempt, Body, Ending, Entry, Event, Fact, FactKey, Finished, Phase, Route, Row, RowKey,
+    Shared, Term, Totals,
 };
 
 /// An outage can cause thousands of deliveries. Past this many, free ones are forgotten first.
@@ -22,8 +23,8 @@ pub(crate) struct Ledger {
     /// Each with the address of the frame body that noted it.
     facts: BTreeMap<FactKey, (Fact, u64)>,
     totals: Totals,
-    /// Of the live messages only.
-    counts: Counts,
+    /// By namespace.
+    counts: BTreeMap<Name, Counts>,
     routes: HashSet<Arc<Route>>,
     /// The last checkpoint saw no later message, so those need no tracking.
     checkpointed: Seq,
@@ -32,14 +33,20 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    pub fn from_checkpoint(totals: Totals, facts: Vec<(Fact, u64)>) -> Self {
+    pub fn from_checkpoint(
+        totals: Totals,
+        finished: Vec<Finished>,
+        facts: Vec<(Fact, u64)>,
+    ) -> Self {
         let facts = facts.into_iter().map(|noted| (noted.0.key(), noted)).collect();
-        Self { totals, facts, checkpointed: totals.last_seq, ..Self::default() }
+        let mut ledger = Self { totals, facts, checkpointed: totals.last_seq, ..Self::default() };
+        ledger.set_finished(finished);
+        ledger
     }
 
     pub fn insert(&mut self, mut entry: Box<Entry>) {
         entry.route = self.share(entry.route);
-        *counter(&mut self.counts, entry.phase) += 1;
+        *counter(&mut self.counts, &entry) += 1;
         self.ids.insert(entry.id, entry.seq);
         self.live.insert(entry.seq, entry);
     }
@@ -55,8 +62,23 @@ impl Ledger {
         self.totals
     }
 
-    pub fn counts(&self) -> Counts {
-        Counts { done: self.totals.done, cancelled: self.totals.cancelled, ..self.counts }
+    pub fn counts(&self, namespace: &str) -> Counts {
+        self.counts.get(namespace).copied().unwrap_or_default()
+    }
+
+    pub fn finished(&self) -> Vec<Finished> {
+        let held = self.counts.iter().filter(|(_, counts)| counts.done + counts.cancelled > 0);
+        held.map(|(namespace, counts)| Finished {
+            namespace: namespace.clone(),
+            done: counts.done,
+            cancelled: counts.cancelled,
+        })
+        .collect()
+    }
+
+    /// How many messages are unfinished or dead.
+    pub fn live_count(&self) -> u64 {
+        self.live.len() as u64
     }
 
     pub fn get(&self, seq: Seq) -> Option<&Entry> {
@@ -73,6 +95,15 @@ impl Ledger {
 
     pub fn facts(&self) -> impl Iterator<Item = &Fact> {
         self.facts.values().map(|(fact, _)| fact)
+    }
+
+    /// The facts from `first` on, in the order of their keys.
+    pub fn facts_from(&self, first: FactKey) -> impl Iterator<Item = &Fact> {
+        self.facts.range(first..).map(|(_, (fact, _))| fact)
+    }
+
+    pub fn fact(&self, key: &FactKey) -> Option<&Fact> {
+        self.noted(key).map(|(fact, _)| fact)
     }
 
     pub fn noted(&self, key: &FactKey) -> Option<&(Fact, u64)> {
@@ -136,7 +167,7 @@ impl Ledger {
             Event::Ended { seq, how, outcome } => {
                 let Some(mut entry) = self.remove(seq) else { return };
                 entry.phase = Phase::Ended { how, at: time, outcome };
-                *self.finished_count(how) += 1;
+                *counter(&mut self.counts, &entry) += 1;
                 retire(&entry, time, archive);
             }
             Event::Redriven { seq, turn } => {
@@ -152,7 +183,7 @@ impl Ledger {
             Event::ContextWritten { conversation, snapshot, is_latest, is_copy } => {
                 if !is_copy {
                     archive.put_row(
-                        RowKey::LastUsed(conversation, snapshot.pin.base),
+                        RowKey::LastUsed(Shared::Context(conversation, snapshot.pin.base)),
                         Some(Row::LastUsed(time)),
                     );
                 }
@@ -177,8 +208,9 @@ impl Ledger {
                 archive.put_row(RowKey::Fact(key), None);
             }
             Event::ClockMoved { skew_micros } => self.totals.skew_micros = skew_micros,
-            Event::Forgotten { seq, how } => {
-                *self.finished_count(how) = self.finished_count(how).saturating_sub(1);
+            Event::Forgotten { seq, how, namespace } => {
+                let count = ending_counter(self.counts.entry(namespace).or_default(), how);
+                *count = count.saturating_sub(1);
                 self.remove(seq);
                 archive.forget_finished(seq);
             }
@@ -186,26 +218,49 @@ impl Ledger {
                 let keys = versions.into_iter().flat_map(|version| {
                     [
                         RowKey::Snapshot(conversation, version),
-                        RowKey::LastUsed(conversation, version),
+                        RowKey::LastUsed(Shared::Context(conversation, version)),
                     ]
                 });
                 keys.chain(is_whole.then_some(RowKey::LatestSnapshot(conversation)))
                     .for_each(|key| archive.put_row(key, None));
             }
-            Event::Trimmed(totals) => self.totals = totals,
+            Event::Trimmed(totals, finished) => {
+                self.totals = totals;
+                self.set_finished(finished);
+            }
+            Event::Spread { seq, awaited } => self.update(seq, |entry| {
+                entry.unset(|term| matches!(term, Term::After(_) | Term::Expires(_)));
+                entry.terms = entry
+                    .terms
+                    .iter()
+                    .copied()
+                    .chain(awaited.into_iter().map(Term::After))
+                    .chain([Term::Spread])
+                    .collect();
+            }),
+            Event::ChunkStored { chunk, content } => {
+                archive.put_row(RowKey::Chunk(chunk), Some(Row::Chunk(content)))
+            }
+            Event::ChunkForgotten(chunk) => archive.put_row(RowKey::Chunk(chunk), None),
+            Event::Unshared(shared) => archive.put_row(RowKey::LastUsed(shared), None),
             Event::Purging { through } => self.totals.purge_through = through,
         }
     }
 
-    fn finished_count(&mut self, how: Ending) -> &mut u64 {
-        if how == Ending::Done { &mut self.totals.done } else { &mut self.totals.cancelled }
+    fn set_finished(&mut self, finished: Vec<Finished>) {
+        self.counts.values_mut().for_each(|counts| (counts.done, counts.cancelled) = (0, 0));
+        self.counts.retain(|_, counts| *counts != Counts::default());
+        for Finished { namespace, done, cancelled } in finished {
+            let counts = self.counts.entry(namespace).or_default();
+            (counts.done, counts.cancelled) = (done, cancelled);
+        }
     }
 
     fn update(&mut self, seq: Seq, change: impl FnOnce(&mut Entry)) {
         let Some(entry) = self.live.get_mut(&seq) else { return };
-        *counter(&mut self.counts, entry.phase) -= 1;
+        *counter(&mut self.counts, entry) -= 1;
         change(entry);
-        *counter(&mut self.counts, entry.phase) += 1;
+        *counter(&mut self.counts, entry) += 1;
         self.touch(seq);
     }
 
@@ -215,7 +270,7 @@ impl Ledger {
 
     fn remove(&mut self, seq: Seq) -> Option<Box<Entry>> {
         let entry = self.live.remove(&seq)?;
-        *counter(&mut self.counts, entry.phase) -= 1;
+        *counter(&mut self.counts, &entry) -= 1;
         self.ids.remove(&entry.id);
         self.touch(seq);
         Some(entry)
@@ -250,19 +305,26 @@ impl std::ops::Index<Seq> for Ledger {
 
 fn retire(entry: &Entry, time: Time, archive: &mut dyn Archive) {
     archive.put_finished(entry);
-    if let Some((conversation, pin)) =
-        entry.conversation().zip(entry.pin()).filter(|(_, pin)| pin.version > 0)
-    {
-        archive.put_row(RowKey::LastUsed(conversation, pin.base), Some(Row::LastUsed(time)));
-    }
+    entry
+        .uses()
+        .for_each(|shared| archive.put_row(RowKey::LastUsed(shared), Some(Row::LastUsed(time))));
 }
 
-fn counter(counts: &mut Counts, phase: Phase) -> &mut u64 {
-    match phase {
+fn counter<'a>(counts: &'a mut BTreeMap<Name, Counts>, entry: &Entry) -> &'a mut u64 {
+    let counts = counts.entry(entry.route.namespace.clone()).or_default();
+    match entry.phase {
         Phase::Queued => &mut counts.queued,
         Phase::Leased => &mut counts.in_flight,
         Phase::Retrying { .. } => &mut counts.retrying,
-        Phase::Ended { .. } => &mut counts.dead,
+        Phase::Ended { how, .. } => ending_counter(counts, how),
+    }
+}
+
+fn ending_counter(counts: &mut Counts, how: Ending) -> &mut u64 {
+    match how {
+        Ending::Done => &mut counts.done,
+        Ending::Dead => &mut counts.dead,
+        Ending::Cancelled => &mut counts.cancelled,
     }
 }
 

@@ -7,16 +7,24 @@
 //! A command that is refused has changed nothing: each checks all that it needs before its first
 //! event. A failure of storage may strike at any point, and stops the bus.
 
+mod access;
 mod agents;
+mod artifacts;
 mod cancel;
 mod complete;
 mod contexts;
+mod control;
 mod dead;
+mod deadlock;
 mod dispatch;
+mod fanout;
+mod heartbeats;
 mod isolation;
 mod leases;
 mod ledger;
+mod notices;
 mod outage;
+mod overload;
 mod publish;
 mod queries;
 mod queue;
@@ -24,8 +32,11 @@ mod restart;
 mod retention;
 mod retry;
 mod router;
+mod scopes;
+mod sticky;
 mod tape;
 mod timers;
+mod topics;
 mod waits;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -40,15 +51,20 @@ pub(crate) use retention::{Horizon, Origin};
 pub(crate) use tape::{Answer, Archive, Effect, Push, Reading, Tape, Ticket, Turn};
 
 use self::agents::Agents;
+use self::artifacts::Chunks;
 use self::cancel::Sweep;
+use self::control::Holds;
+use self::fanout::Spreading;
 use self::isolation::{Isolation, Process};
 use self::leases::Lease;
 use self::queue::Lookups;
-use self::router::Router;
+use self::router::{Backlog, Router};
+use self::sticky::Sticky;
 use self::timers::Timers;
+use self::topics::Topics;
 use self::waits::Waits;
-use crate::message::{Caller, Command, Error, Failure, Reply, Result, Seq, Settings, seconds};
-use crate::stored::Event;
+use crate::message::{Caller, Command, Failure, Reply, Result, Seq, Settings, seconds};
+use crate::stored::{Event, Fact, FactKey};
 
 pub(crate) struct Broker {
     settings: Arc<Settings>,
@@ -61,6 +77,12 @@ pub(crate) struct Broker {
     timers: Timers,
     waits: Waits,
     sweeps: VecDeque<Sweep>,
+    spreading: VecDeque<Spreading>,
+    backlog: Backlog,
+    holds: Holds,
+    sticky: Sticky,
+    topics: Topics,
+    chunks: Chunks,
     random: fastrand::Rng,
     /// Deliveries are cut from this, so that each needs no allocation of its own.
     parcels: BytesMut,
@@ -80,6 +102,12 @@ impl Broker {
             timers: Timers::default(),
             waits: Waits::default(),
             sweeps: VecDeque::new(),
+            spreading: VecDeque::new(),
+            backlog: Backlog::default(),
+            holds: Holds::default(),
+            sticky: Sticky::default(),
+            topics: Topics::default(),
+            chunks: Chunks::default(),
             random: fastrand::Rng::with_seed(seed),
             parcels: BytesMut::new(),
         }
@@ -114,7 +142,13 @@ impl Broker {
             Command::Register(registration) => {
                 self.register(turn, caller, take(registration)).map(done)
             }
-            Command::Heartbeat { state } => self.heartbeat(caller, state.take()).map(done),
+            Command::Heartbeat { state } => self.heartbeat(turn, caller, state.take()).map(done),
+            Command::Backoff { seconds } => self.rest(turn, caller, *seconds).map(done),
+            Command::Subscribe { pattern } => self.subscribe(turn, caller, pattern).map(done),
+            Command::Unsubscribe { pattern } => self.unsubscribe(turn, caller, pattern).map(done),
+            Command::Agents { offering } => {
+                Ok(Answer::Now(self.discover(turn, caller, offering.as_ref())))
+            }
             Command::Drained {} => self.drained(caller, ticket),
             Command::Leave { crash } => self.leave(turn, caller, crash.take()).map(done),
             Command::Ack { lease, stage } => self.ack(turn, caller, *lease, *stage).map(done),
@@ -152,9 +186,34 @@ impl Broker {
                 )?;
                 Ok(Answer::Now(Reply::Number(version)))
             }
+            Command::RestrictContext { conversation_id, access_scope } => {
+                self.restrict_context(turn, caller, conversation_id, access_scope).map(done)
+            }
+            Command::OpenScope(scope) => self.open_scope(turn, caller, scope).map(done),
+            Command::JoinScope { scope_id, agent_id } => {
+                self.join_scope(turn, caller, scope_id, agent_id.as_deref()).map(done)
+            }
+            Command::LeaveScope { scope_id, agent_id } => {
+                self.leave_scope(turn, caller, scope_id, agent_id.as_deref()).map(done)
+            }
+            Command::CloseScope { scope_id } => self.close_scope(turn, caller, ticket, scope_id),
+            Command::Scopes {} => Ok(Answer::Now(self.list_scopes(caller))),
+            Command::PutPart { data } => {
+                Ok(Answer::Now(Reply::Token(self.put_part(turn, caller, &data.0)?)))
+            }
+            Command::PutArtifact { artifact, parts } => Ok(Answer::Now(Reply::Attachment(
+                self.put_artifact(turn, caller, artifact, parts)?,
+            ))),
+            Command::ReadArtifact { artifact, part } => {
+                self.read_artifact(turn, caller, artifact.clone(), *part)
+            }
+            Command::DeleteArtifact { name } => self.delete_artifact(turn, caller, name).map(done),
+            Command::Control { action, target } => {
+                self.control(turn, caller, ticket, *action, target)
+            }
             Command::Show { id } => self.show(turn, caller, id),
             Command::List { select, after } => self.list(turn, caller, *select, *after),
-            Command::Status {} => Ok(Answer::Now(Reply::Status(self.status(turn)))),
+            Command::Status {} => Ok(Answer::Now(Reply::Status(self.status(turn, caller)?))),
             Command::Cancel { id } => self.cancel(turn, caller, ticket, id),
             Command::CancelTrace { trace_id } => self.cancel_trace(turn, caller, ticket, trace_id),
             Command::DeadLetter { id } => self.dead_letter(turn, caller, id),
@@ -173,7 +232,9 @@ impl Broker {
     pub fn step(&mut self, turn: &mut Turn) -> Result<bool> {
         Ok(self.sweep(turn)?
             || self.fire_timer(turn)?
+            || self.spread(turn)?
             || self.dispatch_isolated(turn)?
+            || self.dispatch_through_drains(turn)?
             || self.dispatch(turn)?)
     }
 
@@ -182,8 +243,17 @@ impl Broker {
         let body_address = turn.tape.record(&event);
         self.ledger.apply(event.located(body_address), turn.now.time, body_address, turn.tape);
     }
-}
 
-fn not_found(id: &str) -> Error {
-    Error::NotFound(format!("message {id:?}"))
+    /// Records a fact, unless it is already so.
+    fn note(&mut self, turn: &mut Turn, fact: Fact) {
+        if self.ledger.fact(&fact.key()) != Some(&fact) {
+            self.emit(turn, Event::Noted(fact));
+        }
+    }
+
+    fn retract(&mut self, turn: &mut Turn, key: FactKey) {
+        if self.ledger.fact(&key).is_some() {
+            self.emit(turn, Event::Retracted(key));
+        }
+    }
 }

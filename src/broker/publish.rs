@@ -1,17 +1,19 @@
-//! Taking messages in: inheritance, limits and idempotency.
+//! Taking messages in: inheritance, checks and idempotency.
 
 use std::sync::Arc;
 
 use super::{Broker, Turn};
 use crate::message::{
-    Caller, ContextRef, Error, Key, LeaseId, Message, Published, Receipt, Result, Seq, seconds,
+    Caller, ContextRef, Error, Fault, Key, LeaseId, Message, Published, Receipt, Result, Seq,
+    TargetKind, kind, seconds,
 };
-use crate::stored::{Entry, Event, Phase, Route, Term};
+use crate::stored::{Ending, Entry, Event, Guard, Phase, Route, Rule, Term};
 
 /// A message that has passed every check, and is not yet stored.
 pub(super) struct Draft<'a> {
     pub message: &'a mut Message,
     pub id: Key,
+    pub route: Route,
     pub terms: Vec<Term>,
     /// The message that already has this id.
     pub known: Option<Box<Entry>>,
@@ -19,7 +21,8 @@ pub(super) struct Draft<'a> {
 
 /// What a message hands down to those that its handler sends.
 pub(super) struct Parent {
-    link: Term,
+    pub terms: Vec<Term>,
+    pub route: Arc<Route>,
     pub message: Message,
 }
 
@@ -30,7 +33,9 @@ impl Parent {
             root: entry.root(),
             hops: entry.hops().saturating_add(1),
         };
-        Ok(Self { link, message: entry.message(turn.tape)? })
+        let terms =
+            [link].into_iter().chain(entry.has(Term::IsNotice).then_some(Term::IsNotice)).collect();
+        Ok(Self { terms, route: entry.route.clone(), message: entry.message(turn.tape)? })
     }
 }
 
@@ -44,7 +49,7 @@ impl Broker {
     ) -> Result<Receipt> {
         let sender = lease.map(|lease| self.held(caller, lease)).transpose()?;
         let parent = sender.map(|entry| Parent::of(entry, turn)).transpose()?;
-        let draft = self.draft(turn, caller, message, parent.as_ref())?;
+        let draft = self.draft(turn, caller, message, parent.as_ref(), |_| false)?;
         let mut receipt = Receipt {
             id: String::new(),
             seq: Seq::MIN,
@@ -56,9 +61,11 @@ impl Broker {
             receipt.duplicate = true;
             receipt.state = Some(known.state());
             receipt.result = known.outcome(turn.tape)?.and_then(Result::ok);
+        } else if lease.is_none() && !draft.terms.contains(&Term::IsControl) {
+            self.require_room(&draft.route)?;
         }
-        receipt.seq = self.admit(turn, caller, &draft, lease.map(LeaseId::seq));
-        Ok(Receipt { id: std::mem::take(&mut draft.message.id), ..receipt })
+        receipt.seq = self.admit(turn, draft, lease.map(LeaseId::seq))?;
+        Ok(Receipt { id: std::mem::take(&mut message.id), ..receipt })
     }
 
     pub(super) fn publish_all(
@@ -80,53 +87,142 @@ impl Broker {
         Ok(Published { receipts, refused: None })
     }
 
-    /// Checks a message and works out its terms. `sender` is the message being handled, if any.
+    /// Checks a caller's message. `sender` is the message being handled, if any, and `is_alongside`
+    /// knows the ids that are about to be stored with this one.
     pub(super) fn draft<'a>(
-        &self,
+        &mut self,
         turn: &mut Turn,
         caller: &Caller,
         message: &'a mut Message,
         sender: Option<&Parent>,
+        is_alongside: impl Fn(Key) -> bool,
     ) -> Result<Draft<'a>> {
         self.settings.check_message(message)?;
+        self.address(caller, message)?;
+        let id = caller.key(&message.id);
+        if let Some(known) = self.find(turn, id)? {
+            let route = Route::clone(&known.route);
+            match self.joined(turn, known.clone())?.filter(|_| self.may_read(caller, &known)) {
+                Some(first) => check_repeat(message, &first.message(turn.tape)?)?,
+                None => {
+                    return Err(Error::Conflict(format!("id: {:?} is already used", message.id)));
+                }
+            }
+            return Ok(Draft {
+                message,
+                id,
+                route,
+                terms: Vec::new(),
+                known: Some(Box::new(known)),
+            });
+        }
+        let named_parent = match message.parent_id.as_deref().filter(|_| sender.is_none()) {
+            Some(id) => {
+                self.visible(turn, caller, id)?.map(|entry| Parent::of(&entry, turn)).transpose()?
+            }
+            None => None,
+        };
+        let parent = sender.or(named_parent.as_ref());
+        parent.into_iter().for_each(|parent| inherit(message, parent, caller));
+        self.check_references(turn, caller, message, is_alongside)?;
+
+        let scope = message.scope_id.as_deref().map(|scope| caller.key(scope));
+        let mut guard = self.guard(caller, message.source.as_deref(), scope, &message.access_scope);
+        // A step quotes its parent, so it is no more readable than that.
+        let inherited = parent
+            .and_then(|parent| parent.route.guard.readers())
+            .filter(|_| guard.readers().is_none());
+        guard.0.extend(inherited.cloned().map(Rule::Private));
+        self.compose(turn, caller, id, message, guard, parent)
+    }
+
+    /// Settles who the message is from and whom it is for.
+    fn address(&mut self, caller: &Caller, message: &mut Message) -> Result<()> {
         if let Some(agent) = &caller.agent
             && *message.source.get_or_insert_with(|| agent.to_string()) != **agent
+            && !caller.is_admin
         {
             return Err(Error::Forbidden(format!(
                 "source: {agent:?} cannot send under another name"
             )));
         }
-        self.draft_unchecked(turn, caller, message, sender)
+        if message.kind == kind::CONTROL_SIGNAL {
+            self.require_control(caller)?;
+        }
+        self.settings.resolve_target("target", &mut message.target)?;
+        message
+            .reply_to
+            .iter_mut()
+            .try_for_each(|target| self.settings.resolve_target("reply_to", target))?;
+        for target in message
+            .reply_to
+            .iter_mut()
+            .chain([&mut message.target])
+            .flat_map(|target| target.each_mut())
+        {
+            target.namespace.take_if(|namespace| *namespace == *caller.namespace);
+            self.require_bridge(caller, target)?;
+        }
+        Ok(())
     }
 
-    /// For the bus's own messages, which no limit may refuse.
-    pub(super) fn draft_unchecked<'a>(
+    /// Checks the scope, context, artifacts and messages that it names, and pins the artifacts.
+    fn check_references(
         &self,
         turn: &mut Turn,
         caller: &Caller,
-        message: &'a mut Message,
-        sender: Option<&Parent>,
-    ) -> Result<Draft<'a>> {
-        let id = caller.key(&message.id);
-        if let Some(known) = self.find(turn, id)? {
-            check_repeat(message, &known.message(turn.tape)?)?;
-            return Ok(Draft { message, id, terms: Vec::new(), known: Some(Box::new(known)) });
+        message: &mut Message,
+        is_alongside: impl Fn(Key) -> bool,
+    ) -> Result<()> {
+        if message.target.kind == TargetKind::Scope {
+            // A broadcast is in the scope that it goes to, whichever one its parent was in.
+            message.scope_id = Some(message.target.name.clone());
         }
-        let named_parent = match message.parent_id.as_deref().filter(|_| sender.is_none()) {
-            Some(id) => self
-                .find(turn, caller.key(id))?
-                .map(|entry| Parent::of(&entry, turn))
-                .transpose()?,
-            None => None,
-        };
-        let parent = sender.or(named_parent.as_ref());
-        if let Some(parent) = parent {
-            inherit(message, &parent.message);
-        }
-        message.trace_id.take_if(|trace| *trace == message.id);
+        let targets =
+            || message.reply_to.iter().chain([&message.target]).flat_map(|target| target.each());
+        let broadcasts =
+            targets().filter(|target| target.kind == TargetKind::Scope).map(|target| &target.name);
+        broadcasts
+            .chain(&message.scope_id)
+            .try_for_each(|scope| self.require_member(caller, scope).map(drop))?;
+        message
+            .target
+            .each()
+            .iter()
+            .try_for_each(|target| self.require_not_terminated(caller, target))?;
+        let crosses_bridge = targets().any(|target| target.namespace.is_some());
 
-        let mut terms = Vec::new();
-        terms.extend(parent.map(|parent| parent.link));
+        if let Some(context) = &message.context_ref {
+            self.require_context_access(caller, caller.key(&context.conversation_id))?;
+        }
+        for id in message.after.iter().filter(|id| !is_alongside(caller.key(id))) {
+            self.named(turn, caller, id).map_err(|error| error.within("after"))?;
+        }
+        self.pin_attachments(caller, message)?;
+        if crosses_bridge
+            && (message.scope_id.is_some()
+                || message.context_ref.is_some()
+                || !message.attachments.is_empty())
+        {
+            return Err(Error::Forbidden(
+                "a scope, a context or an artifact cannot cross a bridge".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Works out a message's terms. The bus's own messages start here, since nothing may refuse them.
+    pub(super) fn compose<'a>(
+        &self,
+        turn: &mut Turn,
+        caller: &Caller,
+        id: Key,
+        message: &'a mut Message,
+        guard: Guard,
+        parent: Option<&Parent>,
+    ) -> Result<Draft<'a>> {
+        message.trace_id.take_if(|trace| *trace == message.id);
+        let mut terms = parent.map_or_else(Vec::new, |parent| parent.terms.clone());
         terms.extend(message.trace_id.as_ref().map(|trace| Term::Trace(caller.key(trace))));
         if let Some(ttl) = message.ttl_seconds {
             terms.push(Term::TtlMicros(
@@ -136,8 +232,20 @@ impl Broker {
         terms.extend(message.max_retries.map(Term::MaxRetries));
         terms.extend(message.deliver_at.map(|wall| Term::NotBefore(turn.now.time_of(wall))));
         terms.extend(message.expires_at.map(|wall| Term::Expires(turn.now.time_of(wall))));
-        terms.extend(message.order_key.as_ref().map(|key| Term::Order(caller.key(key))));
-        terms.extend(message.reply_to.as_ref().map(|_| Term::WantsReply));
+        terms.extend(message.after.iter().map(|id| Term::After(caller.key(id))));
+        terms.extend(
+            message
+                .attachments
+                .iter()
+                .filter_map(|it| Key::from_hex(it.version.as_deref()?))
+                .map(Term::Attaches),
+        );
+        terms.extend((message.kind == kind::CONTROL_SIGNAL).then_some(Term::IsControl));
+        // Where there are copies, each keeps its own order and sends its own reply.
+        if !message.target.kind.fans_out() {
+            terms.extend(message.order_key.as_ref().map(|key| Term::Order(caller.key(key))));
+            terms.extend(message.reply_to.as_ref().map(|_| Term::WantsReply));
+        }
         if let Some(ContextRef { conversation_id, snapshot_version }) = &message.context_ref {
             terms.push(Term::Conversation(caller.key(conversation_id)));
             if snapshot_version.is_some() {
@@ -149,48 +257,72 @@ impl Broker {
                 )?));
             }
         }
-        Ok(Draft { message, id, terms, known: None })
+        let route =
+            Route { namespace: caller.namespace.clone(), target: message.target.clone(), guard };
+        if route.target.namespace.is_some() {
+            // So that it cannot pass for an agent of the same name over there.
+            message.source = Some(format!(
+                "{}/{}",
+                caller.namespace,
+                message.source.as_deref().unwrap_or_default()
+            ));
+        }
+        Ok(Draft { message, id, route, terms, known: None })
     }
 
     /// Stores a draft unless its id is known, and notes it as a call of `sender`'s attempt.
     pub(super) fn admit(
         &mut self,
         turn: &mut Turn,
-        caller: &Caller,
-        draft: &Draft,
+        draft: Draft,
         sender: Option<Seq>,
-    ) -> Seq {
-        let known =
-            draft.known.as_deref().or_else(|| self.ledger.by_id(draft.id)).map(|entry| entry.seq);
-        let seq = known.unwrap_or_else(|| self.store(turn, caller, draft));
+    ) -> Result<Seq> {
+        let seq = match draft.known.as_deref().or_else(|| self.ledger.by_id(draft.id)) {
+            Some(known) => known.seq,
+            None => self.store(turn, draft)?,
+        };
         if let Some(sender) = sender {
             self.emit(turn, Event::Called { seq: sender, child: seq });
         }
-        seq
+        Ok(seq)
     }
 
-    fn store(&mut self, turn: &mut Turn, caller: &Caller, draft: &Draft) -> Seq {
+    fn store(
+        &mut self,
+        turn: &mut Turn,
+        Draft { message, id, route, terms, .. }: Draft,
+    ) -> Result<Seq> {
         let (seq, created) = (self.ledger.totals().last_seq.next(), turn.now.wall());
         let entry = Box::new(Entry {
             seq,
-            id: draft.id,
-            route: Arc::new(Route {
-                namespace: caller.namespace.clone(),
-                target: draft.message.target.clone(),
-            }),
-            priority: draft.message.priority.unwrap_or(self.settings.priority),
+            id,
+            route: Arc::new(route),
+            priority: message.priority.unwrap_or(self.settings.priority),
             published: turn.now.time,
-            envelope: turn.tape.attach(&mut |out| draft.message.encode_into(created, out)),
+            envelope: turn.tape.attach(&mut |out| message.encode_into(created, out)),
             phase: Phase::Queued,
             spent: 0,
-            terms: draft.terms.as_slice().into(),
+            terms: terms.into(),
             attempts: Vec::new(),
         });
+        let is_too_deep = entry.hops() > self.settings.max_hops && !entry.has(Term::IsNotice);
         self.lookups.add(&entry);
         self.emit(turn, Event::Stored(entry));
         self.enlist(seq);
+        self.announce_message(turn, seq, message)?;
+        // Refusing it would fail the handler that sent it, which did nothing wrong.
+        if is_too_deep {
+            let fault = Fault::new(
+                "too_many_hops",
+                format!(
+                    "the causal chain is longer than {} hops (max_hops)",
+                    self.settings.max_hops
+                ),
+            );
+            return self.conclude(turn, seq, Ending::Dead, Err(fault)).map(|()| seq);
+        }
         self.schedule(turn, seq);
-        seq
+        Ok(seq)
     }
 }
 
@@ -205,13 +337,18 @@ pub(super) fn check_repeat(message: &Message, first: &Message) -> Result<()> {
     }
 }
 
-fn inherit(message: &mut Message, parent: &Message) {
+pub(super) fn inherit(message: &mut Message, parent: &Parent, caller: &Caller) {
+    let stays_home = parent.route.namespace == caller.namespace
+        && message.target.each().iter().all(|target| target.namespace.is_none());
+    let parent = &parent.message;
     message.parent_id = Some(parent.id.clone());
     message.trace_id = message.trace_id.take().or_else(|| parent.trace_id.clone());
-    if message.context_ref.is_none() {
+    if stays_home {
         let conversation =
             parent.context_ref.as_ref().map(|context| context.conversation_id.clone());
-        message.context_ref = conversation
+        let latest = conversation
             .map(|conversation_id| ContextRef { conversation_id, snapshot_version: None });
+        message.context_ref = message.context_ref.take().or(latest);
+        message.scope_id = message.scope_id.take().or_else(|| parent.scope_id.clone());
     }
 }

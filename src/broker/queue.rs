@@ -1,53 +1,66 @@
-//! Where a message waits: for its time, for its turn among its order key, or for an agent.
+//! Where a message waits: for its time, for other messages, for its turn in its order key, or for an agent.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::fanout::Spreading;
 use super::router::Place;
 use super::timers::Timer;
 use super::{Broker, Turn};
-use crate::message::{Key, Seq};
-use crate::stored::{Entry, Phase};
+use crate::message::{Key, Seq, Time};
+use crate::stored::{Entry, Phase, Shared, Term};
 
 /// Ways to find live messages without scanning them.
 #[derive(Default)]
 pub(super) struct Lookups {
     /// Messages that have a parent, under their oldest ancestor.
-    pub families: BTreeSet<(Seq, Seq)>,
-    /// Messages whose trace is not their own id, under half of its key.
-    pub traces: BTreeSet<(u64, Seq)>,
+    families: BTreeSet<(Seq, Seq)>,
+    /// Messages under half the key of their scope, and of their trace where that is not their own id.
+    groups: BTreeSet<(u64, Seq)>,
     /// Unfinished messages by order key and turn.
-    pub orders: BTreeMap<(Key, Seq), Seq>,
+    orders: BTreeMap<(Key, Seq), Seq>,
+    /// Each message that is held by its `after`, under the first id there that has not ended.
+    dependents: BTreeSet<(Key, Seq)>,
+    pins: BTreeSet<(Shared, Seq)>,
     pub dead: BTreeSet<Seq>,
-    /// Messages by the conversation and base version that they pin.
-    pins: BTreeSet<(Key, u64, Seq)>,
+}
+
+/// The messages after `after` that a set holds under one key.
+fn under<K: Ord + Copy>(set: &BTreeSet<(K, Seq)>, key: K, after: Seq) -> impl Iterator<Item = Seq> {
+    set.range((key, after.next())..=(key, Seq::MAX)).map(|(_, seq)| *seq)
 }
 
 impl Lookups {
     pub fn add(&mut self, entry: &Entry) {
         self.families.extend(family_key(entry));
-        self.traces.extend(trace_key(entry));
-        self.pins.extend(pin_key(entry));
+        self.groups.extend(group_keys(entry));
+        self.pins.extend(entry.uses().map(|shared| (shared, entry.seq)));
     }
 
     pub fn remove(&mut self, entry: &Entry) {
         family_key(entry).map(|key| self.families.remove(&key));
-        trace_key(entry).map(|key| self.traces.remove(&key));
-        pin_key(entry).map(|key| self.pins.remove(&key));
+        group_keys(entry).for_each(|key| _ = self.groups.remove(&key));
+        entry.uses().for_each(|shared| _ = self.pins.remove(&(shared, entry.seq)));
     }
 
-    pub fn is_pinned(&self, conversation: Key, base: u64) -> bool {
-        self.pins
-            .range((conversation, base, Seq::MIN)..=(conversation, base, Seq::MAX))
-            .next()
-            .is_some()
+    pub fn is_pinned(&self, shared: Shared) -> bool {
+        self.users(shared).next().is_some()
+    }
+
+    pub fn users(&self, shared: Shared) -> impl Iterator<Item = Seq> {
+        under(&self.pins, shared, Seq::MIN)
     }
 
     /// The live messages after `after` that descend from `root`.
     pub fn family(&self, root: Seq, after: Seq) -> impl Iterator<Item = Seq> {
-        self.families.range((root, after.next())..=(root, Seq::MAX)).map(|(_, seq)| *seq)
+        under(&self.families, root, after)
     }
 
-    fn first_in_order(&self, key: Key) -> Option<Seq> {
+    /// The live messages after `after` that may be in this trace or scope.
+    pub fn group(&self, key: Key, after: Seq) -> impl Iterator<Item = Seq> {
+        under(&self.groups, key.halves().0, after)
+    }
+
+    pub fn first_in_order(&self, key: Key) -> Option<Seq> {
         self.orders.range((key, Seq::MIN)..=(key, Seq::MAX)).next().map(|(_, seq)| *seq)
     }
 }
@@ -56,19 +69,17 @@ fn family_key(entry: &Entry) -> Option<(Seq, Seq)> {
     entry.parent().map(|_| (entry.root(), entry.seq))
 }
 
-fn pin_key(entry: &Entry) -> Option<(Key, u64, Seq)> {
-    Some((entry.conversation()?, entry.pin()?.base, entry.seq))
-}
-
-fn trace_key(entry: &Entry) -> Option<(u64, Seq)> {
-    (entry.trace() != entry.id).then(|| (entry.trace().halves().0, entry.seq))
+fn group_keys(entry: &Entry) -> impl Iterator<Item = (u64, Seq)> {
+    let trace = Some(entry.trace()).filter(|trace| *trace != entry.id);
+    trace.into_iter().chain(entry.route.guard.scope()).map(|key| (key.halves().0, entry.seq))
 }
 
 impl Broker {
     /// Counts a message among the unfinished. [`Broker::schedule`] then puts it in line.
     pub(super) fn enlist(&mut self, seq: Seq) {
         let entry = &self.ledger[seq];
-        self.router.update(&entry.route, |pool| pool.unfinished += 1);
+        self.router.enlist(&entry.route);
+        self.backlog.add(entry.route.guard.author());
         self.lookups.orders.extend(entry.order().map(|turn| (turn, seq)));
         if let Some(deadline) = entry.expires().filter(|_| entry.attempts.is_empty()) {
             self.timers.set(deadline, Timer::Expires(seq));
@@ -78,11 +89,8 @@ impl Broker {
     /// Undoes [`Broker::enlist`], and lets the next message of the order key go.
     pub(super) fn delist(&mut self, turn: &mut Turn, seq: Seq) {
         let entry = &self.ledger[seq];
-        let mut is_empty = false;
-        self.router.update(&entry.route, |pool| {
-            pool.unfinished -= 1;
-            is_empty = pool.unfinished == 0;
-        });
+        let is_last_of_lane = self.router.delist(&entry.route);
+        self.backlog.remove(entry.route.guard.author());
         if let Some((key, place)) = entry.order() {
             let was_first = self.lookups.first_in_order(key) == Some(seq);
             self.lookups.orders.remove(&(key, place));
@@ -90,7 +98,7 @@ impl Broker {
                 self.schedule(turn, next);
             }
         }
-        if is_empty {
+        if is_last_of_lane {
             self.notify_drained(turn);
         }
     }
@@ -103,28 +111,63 @@ impl Broker {
         }
         if entry.due() > turn.now.time {
             self.timers.set(entry.due(), Timer::Due(seq));
+        } else if let Some(dependency) = self.unended_dependency(entry) {
+            self.lookups.dependents.insert((dependency.id, seq));
+        } else if entry.route.target.kind.fans_out() {
+            self.spreading.push_back(Spreading::of(seq));
         } else if entry.order().is_none_or(|(key, _)| self.lookups.first_in_order(key) == Some(seq))
         {
-            let place = self.place(entry);
-            self.router.update(&entry.route, |pool| _ = pool.ready.insert(place));
+            self.router.set_ready(&entry.route, self.place(entry), true);
         }
     }
 
     /// Takes a message out of wherever it waits.
     pub(super) fn unschedule(&mut self, seq: Seq) {
+        self.unstick(seq);
         let entry = &self.ledger[seq];
-        let place = self.place(entry);
-        self.router.update(&entry.route, |pool| _ = pool.ready.remove(&place));
+        self.router.set_ready(&entry.route, self.place(entry), false);
         self.timers.clear(entry.due(), Timer::Due(seq));
         entry
             .expires()
             .into_iter()
             .for_each(|deadline| self.timers.clear(deadline, Timer::Expires(seq)));
+        entry.after().for_each(|id| _ = self.lookups.dependents.remove(&(id, seq)));
         self.isolations.values_mut().for_each(|isolation| isolation.forget(seq));
     }
 
+    pub(super) fn unended_dependency(&self, entry: &Entry) -> Option<&Entry> {
+        entry
+            .after()
+            .filter_map(|id| self.ledger.by_id(id))
+            .find(|dependency| dependency.ending().is_none())
+    }
+
+    /// Lets those go on that were held until the message with this id ended.
+    pub(super) fn wake_dependents(&mut self, turn: &Turn, id: Key) {
+        for seq in under(&self.lookups.dependents, id, Seq::MIN).collect::<Vec<_>>() {
+            self.lookups.dependents.remove(&(id, seq));
+            self.schedule(turn, seq);
+        }
+    }
+
+    /// Keeps the look-ups right across an event that changes what a message uses.
+    pub(super) fn change_uses(&mut self, seq: Seq, change: impl FnOnce(&mut Self)) {
+        self.lookups.remove(&self.ledger[seq]);
+        change(self);
+        self.lookups.add(&self.ledger[seq]);
+    }
+
+    pub(super) fn is_ready(&self, entry: &Entry) -> bool {
+        entry.ending().is_none()
+            && self.router.of(&entry.route).0.ready.contains(&self.place(entry))
+    }
+
+    /// A retry takes its place as of when it fell due, so under load it is held back behind the backlog.
     pub(super) fn place(&self, entry: &Entry) -> Place {
         let head_start = self.settings.priority_aging.saturating_mul(entry.priority.into());
-        Place(entry.waiting_since() - head_start, entry.seq)
+        Place(
+            if entry.has(Term::IsControl) { Time::MIN } else { entry.due() - head_start },
+            entry.seq,
+        )
     }
 }

@@ -11,15 +11,18 @@ impl Broker {
         for fact in self.ledger.facts().cloned().collect::<Vec<_>>() {
             match fact {
                 Fact::Agent(agent) if agent.offline_since.is_none() => {
-                    let mut registration: Registration =
-                        serde_json::from_str(&agent.registration).unwrap_or_default();
-                    registration.agent_id = agent.name.to_string();
-                    registration.location =
-                        if agent.is_remote { Location::Remote } else { Location::Embedded };
-                    self.add_agent(agent.namespace, registration);
+                    let id = self.add_agent(agent.namespace.clone(), agent.registration());
+                    self.hear_from(turn, id);
                 }
-                Fact::Agent(_) => {}
+                Fact::Subscription { namespace, agent, pattern } => {
+                    self.topics.add(&namespace, &pattern, &agent)
+                }
+                Fact::Hold(addressee, mode) => self.holds.set(addressee, mode),
+                Fact::Blob(blob) => {
+                    blob.chunks.into_iter().for_each(|chunk| self.chunks.hold(chunk))
+                }
                 Fact::Cancelling { what, since } => self.begin_sweep(what, since, None),
+                _ => {}
             }
         }
         let mut unfinished = Vec::new();
@@ -44,7 +47,7 @@ impl Broker {
     }
 
     fn restore_lease(&mut self, turn: &Turn, seq: Seq, holder: Name) {
-        let namespace = self.ledger[seq].route.namespace.clone();
+        let namespace = Name::from(self.ledger[seq].route.destination());
         let agent = self.agents.named(&namespace, &holder);
         // Only a repair can have lost the holder's registration.
         let agent = agent.unwrap_or_else(|| self.add_agent(namespace, Registration::new(&*holder)));

@@ -4,10 +4,11 @@
 //! written again at the head, whole; the rest is forgotten. Both are events like any other, so no
 //! stale copy can land after a newer change.
 
+use super::artifacts::stored_chunk;
 use super::contexts::snapshot;
 use super::{Answer, Broker, Turn};
 use crate::message::{Caller, Key, Reply, Result, Seq, Time};
-use crate::stored::{Ending, Entry, Event, Extent, Fact, FactKey, Phase, Row, RowKey, Snapshot};
+use crate::stored::{Ending, Entry, Event, Fact, FactKey, Phase, Row, RowKey, Shared, Snapshot};
 
 /// A family with more live members than this keeps all its inner messages, unexamined.
 const RELATIVES_EXAMINED: usize = 16;
@@ -18,6 +19,7 @@ pub(crate) enum Origin {
     Message(Seq, u64),
     Snapshot(Key, u64, u64),
     Fact(FactKey, u64),
+    Chunk(Key, u64),
 }
 
 impl Origin {
@@ -27,6 +29,7 @@ impl Origin {
             Event::ContextWritten { conversation, snapshot, .. } => {
                 Some(Self::Snapshot(conversation, snapshot.pin.version, snapshot.content.address))
             }
+            Event::ChunkStored { chunk, content } => Some(Self::Chunk(chunk, content.address)),
             Event::Noted(fact) => Some(Self::Fact(fact.key(), body_address)),
             _ => None,
         }
@@ -67,43 +70,98 @@ impl Broker {
                     None => return Ok(None),
                 }
             }
-            Origin::Fact(ref key, address) => {
-                match self.ledger.noted(key).filter(|(_, noted)| *noted == address) {
-                    Some((fact, _)) if has_lapsed(fact, horizon) => Event::Retracted(key.clone()),
-                    Some((fact, _)) => Event::Noted(fact.clone()),
+            Origin::Chunk(chunk, address) => {
+                match stored_chunk(turn, chunk)?.filter(|content| content.address == address) {
+                    Some(content) if self.chunks.is_held(chunk, turn.now.time) => {
+                        Event::ChunkStored { chunk, content }
+                    }
+                    Some(_) => Event::ChunkForgotten(chunk),
                     None => return Ok(None),
                 }
             }
+            Origin::Fact(ref key, address) => {
+                let fact = self
+                    .ledger
+                    .noted(key)
+                    .filter(|(_, noted)| *noted == address)
+                    .map(|(fact, _)| fact.clone());
+                return fact
+                    .map_or(Ok(()), |fact| self.keep_or_forget_fact(turn, fact, horizon))
+                    .map(|()| None);
+            }
         };
-        let extents: Vec<&mut Extent> = event.extents_mut().collect();
-        let (bytes, is_copy) =
-            (extents.iter().map(|extent| u64::from(extent.length)).sum(), !extents.is_empty());
+        let bytes = event.extents_mut().map(|extent| u64::from(extent.length)).sum();
         if bytes > room {
             return Ok(Some(bytes));
         }
-        for extent in extents {
-            let content = turn.tape.bytes(*extent)?.into_owned();
-            *extent = turn.tape.attach(&mut |out| out.extend_from_slice(&content));
+        // All is read before any is written, so that meeting damage leaves nothing half done.
+        let contents = event
+            .extents_mut()
+            .map(|extent| Ok(turn.tape.bytes(*extent)?.into_owned()))
+            .collect::<Result<Vec<_>>>()?;
+        for (extent, content) in event.extents_mut().zip(&contents) {
+            *extent = turn.tape.attach(&mut |out| out.extend_from_slice(content));
         }
         self.emit(turn, event);
-        if is_copy {
+        if !contents.is_empty() {
             // So that damage to one frame costs one message.
             turn.tape.end_frame();
         }
         Ok(None)
     }
 
-    fn fate_of_message(&self, turn: &mut Turn, entry: Entry, horizon: Horizon) -> Result<Event> {
-        Ok(match entry.phase {
-            Phase::Ended { how, at, .. }
-                if entry.is_finished()
-                    && at < horizon.finished
-                    && !self.is_needed(turn, &entry)? =>
-            {
-                Event::Forgotten { seq: entry.seq, how }
+    fn keep_or_forget_fact(&mut self, turn: &mut Turn, fact: Fact, horizon: Horizon) -> Result<()> {
+        // Size is no reason to forget an agent or an artifact early.
+        let lapsed = turn.now.time - self.settings.retention;
+        match fact {
+            Fact::Agent(ref agent) if agent.offline_since.is_some_and(|since| since < lapsed) => {
+                self.drop_subscriptions(turn, &agent.namespace, &agent.name)?;
+                self.retract(turn, fact.key());
             }
-            _ => Event::Stored(Box::new(entry)),
-        })
+            Fact::Blob(blob)
+                if blob.written < lapsed
+                    && blob.guard.scope().is_none_or(|scope| self.scope(scope).is_none())
+                    && !self.is_in_use(turn, Shared::Blob(blob.key), horizon)? =>
+            {
+                self.forget_blob(turn, blob.key);
+            }
+            fact => self.emit(turn, Event::Noted(fact)),
+        }
+        Ok(())
+    }
+
+    /// Whether a live message uses it, or a finished one that history may still hold.
+    fn is_in_use(&self, turn: &mut Turn, shared: Shared, horizon: Horizon) -> Result<bool> {
+        let last_used = turn.tape.row(&RowKey::LastUsed(shared))?;
+        Ok(self.lookups.is_pinned(shared)
+            || matches!(last_used, Some(Row::LastUsed(time)) if time >= horizon.published))
+    }
+
+    fn fate_of_message(
+        &mut self,
+        turn: &mut Turn,
+        entry: Entry,
+        horizon: Horizon,
+    ) -> Result<Event> {
+        let has_expired = matches!(entry.phase, Phase::Ended { at, .. } if at < horizon.finished)
+            && entry.is_finished();
+        if !has_expired
+            || self.is_needed(turn, &entry)?
+            || self.is_in_use(turn, Shared::Message(entry.id), horizon)?
+        {
+            return Ok(Event::Stored(Box::new(entry)));
+        }
+        self.forgetting(turn, &entry)
+    }
+
+    /// The event that forgets a finished message.
+    fn forgetting(&mut self, turn: &mut Turn, entry: &Entry) -> Result<Event> {
+        let shared = Shared::Message(entry.id);
+        if turn.tape.row(&RowKey::LastUsed(shared))?.is_some() {
+            self.emit(turn, Event::Unshared(shared));
+        }
+        let how = entry.ending().filter(|_| entry.is_finished()).unwrap_or(Ending::Cancelled);
+        Ok(Event::Forgotten { seq: entry.seq, how, namespace: entry.route.namespace.clone() })
     }
 
     /// Whether it is a finished step of a live message, or in the call chain of one.
@@ -139,9 +197,9 @@ impl Broker {
         horizon: Horizon,
     ) -> Result<Event> {
         let (latest, base) = (self.latest_snapshot(turn, conversation)?.pin, held.pin.base);
-        let last_used = turn.tape.row(&RowKey::LastUsed(conversation, base))?;
-        let is_recent = matches!(last_used, Some(Row::LastUsed(time)) if time >= horizon.published);
-        if latest.base == base || is_recent || self.lookups.is_pinned(conversation, base) {
+        if latest.base == base
+            || self.is_in_use(turn, Shared::Context(conversation, base), horizon)?
+        {
             return Ok(Event::ContextWritten {
                 conversation,
                 snapshot: held,
@@ -171,24 +229,34 @@ impl Broker {
         let mut forgotten = 0;
         for id in ids {
             let Some(entry) = self.find(turn, caller.key(id))? else { continue };
-            if !entry.is_finished() {
-                self.cancel_one(turn, entry.seq)?;
+            // Its copies would have no payload left.
+            let copies = self
+                .lookups
+                .users(Shared::Message(entry.id))
+                .filter(|seq| self.ledger[*seq].copy_of() == Some(entry.id));
+            for seq in (!entry.is_finished())
+                .then_some(entry.seq)
+                .into_iter()
+                .chain(copies)
+                .collect::<Vec<_>>()
+            {
+                self.cancel_one(turn, seq)?;
             }
-            let how = entry.ending().filter(|_| entry.is_finished()).unwrap_or(Ending::Cancelled);
-            self.emit(turn, Event::Forgotten { seq: entry.seq, how });
+            let event = self.forgetting(turn, &entry)?;
+            self.emit(turn, event);
+            for shared in entry.uses() {
+                // Another message that is unfinished still needs it.
+                if let (Shared::Blob(blob), false) = (shared, self.lookups.is_pinned(shared)) {
+                    self.forget_blob(turn, blob);
+                }
+            }
             forgotten += 1;
         }
         if let Some(conversation) = conversation_id.map(|id| caller.key(id)) {
             let versions = turn.tape.versions(conversation)?;
             self.emit(turn, Event::ContextForgotten { conversation, versions, is_whole: true });
+            self.retract(turn, FactKey::ContextGuard(conversation));
         }
         Ok(Answer::Now(Reply::Number(forgotten)))
-    }
-}
-
-fn has_lapsed(fact: &Fact, horizon: Horizon) -> bool {
-    match fact {
-        Fact::Agent(agent) => agent.offline_since.is_some_and(|since| since < horizon.published),
-        Fact::Cancelling { .. } => false,
     }
 }

@@ -43,7 +43,7 @@ impl Broker {
                 .take_while(|attempt| attempt.outcome() == Some(AttemptOutcome::Unavailable));
             let due = now + self.backoff(in_a_row.count() as u32).max(least_wait);
             self.requeue(turn, seq, Some(due), false);
-            return Ok(());
+            return self.announce_failure(turn, seq, &Fault::new("unavailable", failure.error));
         }
         let may_retry = failure.retry && self.has_retry_left(seq);
         self.end_attempt(turn, seq, AttemptOutcome::Failed, Some(&failure.error));
@@ -78,6 +78,7 @@ impl Broker {
         least_wait: Duration,
         fault: Fault,
     ) -> Result<()> {
+        self.announce_failure(turn, seq, &fault)?;
         if !may_retry {
             return self.conclude(turn, seq, Ending::Dead, Err(fault));
         }

@@ -23,6 +23,10 @@ pub(super) enum Timer {
     Due(Seq),
     WaitEnds(Ticket),
     Probe(AgentId),
+    Rested(AgentId),
+    Unstick(Seq),
+    /// In agent time.
+    Silent(AgentId),
     /// In agent time.
     LeaseEnds(Seq),
 }
@@ -42,7 +46,7 @@ impl Timers {
 
     fn set_of(&mut self, timer: Timer) -> &mut BTreeSet<(Time, Timer)> {
         match timer {
-            Timer::LeaseEnds(_) => &mut self.by_agent_time,
+            Timer::Silent(_) | Timer::LeaseEnds(_) => &mut self.by_agent_time,
             _ => &mut self.by_bus_time,
         }
     }
@@ -76,7 +80,10 @@ impl Broker {
                 self.conclude(turn, seq, Ending::Dead, Err(fault))?;
             }
             Timer::Due(seq) => self.schedule(turn, seq),
-            Timer::WaitEnds(ticket) => self.give_up_wait(turn, ticket),
+            Timer::WaitEnds(ticket) => self.give_up_wait(turn, ticket)?,
+            Timer::Rested(agent) => self.end_rest(agent),
+            Timer::Unstick(seq) => self.return_to_lane(seq),
+            Timer::Silent(agent) => self.evict(turn, agent)?,
             Timer::Probe(agent) => self.allow_probe(agent),
             Timer::LeaseEnds(seq) => self.time_out(turn, seq)?,
         }

@@ -31,6 +31,19 @@ fn tickets_of<K: Ord + Copy>(set: &BTreeSet<(K, Ticket)>, key: K) -> Vec<Ticket>
     set.range((key, Ticket(0))..=(key, Ticket(u64::MAX))).map(|(_, ticket)| *ticket).collect()
 }
 
+impl Waits {
+    pub fn awaited_by(&self, handler: LeaseId) -> Vec<Seq> {
+        tickets_of(&self.by_handler, handler)
+            .iter()
+            .map(|ticket| self.by_ticket[ticket].on)
+            .collect()
+    }
+
+    pub fn awaited_by_handlers(&self) -> impl Iterator<Item = Seq> {
+        self.by_handler.iter().map(|(_, ticket)| self.by_ticket[ticket].on)
+    }
+}
+
 impl Broker {
     pub(super) fn request(
         &mut self,
@@ -102,6 +115,9 @@ impl Broker {
         if let Some(lease) = handler {
             self.waits.by_handler.insert((lease, ticket));
             self.adjust_clock(turn, lease.seq, |left, waits| (left, waits + 1));
+            if let Some(cycle) = self.deadlock(lease.seq, entry.seq) {
+                self.end_wait(turn, ticket, Err(Error::Deadlock { cycle }));
+            }
         }
         Ok(Answer::Later)
     }
@@ -132,8 +148,13 @@ impl Broker {
         }
     }
 
-    pub(super) fn give_up_wait(&mut self, turn: &mut Turn, ticket: Ticket) {
-        self.end_wait(turn, ticket, Err(Error::Timeout(self.waits.by_ticket[&ticket].timeout)));
+    pub(super) fn give_up_wait(&mut self, turn: &mut Turn, ticket: Ticket) -> Result<()> {
+        let Wait { on, handler, timeout, .. } = self.waits.by_ticket[&ticket];
+        let error = Error::Timeout(timeout);
+        self.end_wait(turn, ticket, Err(error.clone()));
+        handler.map_or(Ok(()), |handler| {
+            self.report_timeout(turn, handler.seq, on, &Fault::from(&error))
+        })
     }
 
     /// Ends the waits of a handler whose attempt is over.
@@ -153,7 +174,12 @@ impl Broker {
     }
 
     fn is_drained(&self, agent: AgentId) -> bool {
-        self.agents[agent].pools.iter().all(|pool| self.router.pool(*pool).unfinished == 0)
+        let pools = self.agents[agent].pools.iter().map(|(pool, _)| *pool);
+        let serving =
+            pools.filter(|id| self.router.pool(*id).is_some_and(|pool| pool.admits(agent)));
+        !serving
+            .flat_map(|pool| self.router.lanes_of(pool))
+            .any(|lane| self.could_take(agent, &lane.route))
     }
 
     pub(super) fn notify_drained(&mut self, turn: &mut Turn) {

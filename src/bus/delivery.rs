@@ -127,8 +127,8 @@ impl Delivery {
     /// It comes from the parent, the content and the count of equal calls, never from the order in
     /// which calls happen to be scheduled, so every attempt arrives at the same ids.
     fn step_id(&self, step: &Message) -> String {
-        let content =
-            Key::of(&[&step.kind, Json::of(&step.target).as_str(), &step.payload.canonical()]);
+        let references = Json::of(&(&step.target, &step.after, &step.attachments, &step.scope_id));
+        let content = Key::of(&[&step.kind, references.as_str(), &step.payload.canonical()]);
         let count =
             *self.0.calls.lock().entry(content).and_modify(|count| *count += 1).or_insert(1);
         Key::of(&[

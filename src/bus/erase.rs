@@ -55,7 +55,11 @@ impl Bus {
             // Descendants first: a second call can find them only through their ancestors.
             for ids in found.rchunks(IDS_PER_COMMAND) {
                 erased += expect_reply!(
-                    self.call(Command::Forget { ids: ids.to_vec(), conversation_id: None }).await,
+                    self.call(Command::Forget {
+                        ids: ids.iter().rev().cloned().collect(),
+                        conversation_id: None
+                    })
+                    .await,
                     Number
                 )?;
             }

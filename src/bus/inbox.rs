@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 
@@ -40,6 +41,7 @@ impl Bus {
                 .agent
                 .clone()
                 .or_else(|| Some(registration.agent_id.as_str().into())),
+            is_admin: self.caller.is_admin && registration.is_admin,
             session: Some(self.link.attach(mailbox)),
         };
         let inbox = Inbox { bus: Self { caller: Arc::new(caller), ..self.clone() }, pushes };
@@ -57,7 +59,12 @@ impl Inbox {
     pub async fn next(&mut self) -> Option<Incoming> {
         Some(match self.pushes.recv().await? {
             Push::Deliver { lease, attempt, parcel } => {
-                Incoming::Delivery(Delivery::new(self.bus.clone(), lease, attempt, parcel.open()))
+                let mut message = parcel.open();
+                self.bus
+                    .interceptor
+                    .iter()
+                    .for_each(|interceptor| interceptor.deliver(&mut message));
+                Incoming::Delivery(Delivery::new(self.bus.clone(), lease, attempt, message))
             }
             Push::Cancel { lease, reason } => Incoming::Cancel { lease, reason },
         })
@@ -80,6 +87,21 @@ impl Inbox {
     /// Reports the agent's state, which `status` and dead letters show.
     pub async fn report_state(&self, state: impl Into<Json>) -> Result<()> {
         expect_reply!(self.bus.call(Command::Heartbeat { state: Some(state.into()) }).await, Done)
+    }
+
+    /// Asks for no new deliveries for a while, an hour at most. Zero ends the pause.
+    pub async fn back_off(&self, pause: Duration) -> Result<()> {
+        expect_reply!(self.bus.call(Command::Backoff { seconds: pause.as_secs_f64() }).await, Done)
+    }
+
+    /// Adds a subscription, as [`Registration::subscriptions`] describes.
+    pub async fn subscribe(&self, pattern: &str) -> Result<()> {
+        expect_reply!(self.bus.call(Command::Subscribe { pattern: pattern.into() }).await, Done)
+    }
+
+    /// Ends a subscription.
+    pub async fn unsubscribe(&self, pattern: &str) -> Result<()> {
+        expect_reply!(self.bus.call(Command::Unsubscribe { pattern: pattern.into() }).await, Done)
     }
 
     /// Resolves once no message that this agent could take is unfinished.

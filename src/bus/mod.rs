@@ -1,9 +1,11 @@
 //! The one public handle. Every call here is a [`Command`].
 
+mod artifacts;
 mod builder;
 mod delivery;
 mod erase;
 mod inbox;
+mod team;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,6 +42,9 @@ pub struct Bus {
 pub trait Interceptor: Send + Sync {
     /// Answers the command, or returns `None` to pass it on, changed or not.
     fn intercept(&self, command: &mut Command) -> Option<Result<Reply>>;
+
+    /// Sees each message before the agent does, and may change it.
+    fn deliver(&self, _message: &mut Message) {}
 }
 
 /// Takes the one kind of reply that a command has.

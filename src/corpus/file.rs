@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::{ContextLine, Exchange, Line, Redactor, Values};
-use crate::message::{ContextChange, Error, Json, Result, present};
+use crate::message::{Attachment, ContextChange, Data, Error, Json, Part, Result, present};
 
 const FORMAT: u64 = 1;
 /// Room for the largest message and result that any settings allow.
@@ -32,6 +32,18 @@ struct ContextFields {
     state: Option<Json>,
     #[serde(skip_serializing_if = "Option::is_none")]
     append: Option<Json>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ArtifactFields {
+    artifact: Attachment,
+    parts: u64,
+    /// Text stays readable, and open to redaction.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base64: Option<Data>,
 }
 
 /// Reads a corpus, a line at a time. An error names the line and the field.
@@ -75,6 +87,14 @@ impl Reader {
             return Err(Error::Invalid(format!(
                 r#"a corpus starts with {{"tapebus_corpus":{FORMAT}}}"#
             )));
+        }
+        if has("artifact") {
+            let ArtifactFields { artifact, parts, text, base64 } = value.parse()?;
+            let data = text
+                .map(|text| Data(text.into()))
+                .xor(base64)
+                .ok_or_else(|| Error::Invalid("expected one of `text` and `base64`".into()))?;
+            return Ok(Some(Line::Artifact(Part { artifact, parts, data })));
         }
         if has("message") || !has("context") {
             return exchange.and_then(checked).map(Some);
@@ -162,6 +182,19 @@ impl Writer {
     pub fn write(&mut self, line: Line) -> Result<()> {
         match line {
             Line::Message(exchange) => self.put(&exchange),
+            Line::Artifact(Part { artifact, parts, data }) => {
+                let (text, base64) = match String::from_utf8(data.0) {
+                    Ok(text) => (Some(text), None),
+                    Err(binary) => (None, Some(Data(binary.into_bytes()))),
+                };
+                let line = ArtifactFields { artifact, parts, text, base64 };
+                // Base64 can look like a key by chance, and a placeholder would spoil it.
+                if line.text.is_some() {
+                    self.put(&line)
+                } else {
+                    writeln!(self.out, "{}", Json::of(&line)).map_err(write_failed)
+                }
+            }
             Line::Context(ContextLine { conversation_id, snapshot_version, change }) => {
                 let (state, append) = match change {
                     ContextChange::State(state) => (Some(state), None),

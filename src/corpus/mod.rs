@@ -14,7 +14,7 @@ pub use record::{Filter, Recorded, record};
 pub(crate) use redact::Redactor;
 pub use values::Values;
 
-use crate::message::{ContextChange, Fault, Json, Message, present};
+use crate::message::{ContextChange, Fault, Json, Message, Part, present};
 
 /// A line of a corpus, after its header.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +24,8 @@ pub enum Line {
     Message(Box<Exchange>),
     /// A version of a conversation's state. It comes before the messages that pin it.
     Context(ContextLine),
+    /// The next piece of an artifact. All of them come before the messages that pin it.
+    Artifact(Part),
 }
 
 /// A message, and how it ended.

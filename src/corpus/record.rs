@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{ContextLine, Exchange, Line, Writer};
 use crate::bus::Bus;
 use crate::message::{
-    ContextChange, ContextRef, Error, Json, Report, Result, Selection, Seq, State,
+    Attachment, ContextChange, ContextRef, Error, Json, Report, Result, Selection, Seq, State,
 };
 
 /// Which messages to take. Each part that is set narrows it.
@@ -62,6 +62,7 @@ pub async fn record(bus: &Bus, filter: &Filter, out: &mut Writer) -> Result<Reco
         out,
         callers: BTreeMap::new(),
         contexts: Contexts::default(),
+        artifacts: HashSet::default(),
         recorded: Recorded::default(),
     };
     let mut scan = bus.scan(Selection::All);
@@ -78,6 +79,8 @@ struct Recorder<'a> {
     /// For each message still to come that a case called, the ids of those cases.
     callers: BTreeMap<Seq, Vec<String>>,
     contexts: Contexts,
+    /// The versions that have been written.
+    artifacts: HashSet<Option<String>>,
     recorded: Recorded,
 }
 
@@ -102,6 +105,9 @@ impl Recorder<'_> {
             && !self.write_context(reference).await?
         {
             attempt = None;
+        }
+        for artifact in report.message.attachments.iter().filter(|_| attempt.is_some()) {
+            self.write_artifact(artifact).await?;
         }
         let mut exchange = exchange_of(report);
         exchange.handled_by = attempt.map(|attempt| attempt.agent.clone());
@@ -133,6 +139,21 @@ impl Recorder<'_> {
     fn write(&mut self, exchange: Exchange) -> Result<()> {
         self.recorded.messages += 1;
         self.out.write(Line::Message(Box::new(exchange)))
+    }
+
+    async fn write_artifact(&mut self, artifact: &Attachment) -> Result<()> {
+        let mut parts = u64::from(self.artifacts.insert(artifact.version.clone()));
+        for number in 0.. {
+            let part = match number < parts {
+                true => self.bus.read_part(artifact.clone(), number).await,
+                false => break,
+            };
+            // An artifact that was erased is as absent in a replay as it is here.
+            let part = if let Err(Error::NotFound(_)) = part { break } else { part? };
+            parts = part.parts;
+            self.out.write(Line::Artifact(part))?;
+        }
+        Ok(())
     }
 
     /// False if history no longer holds it.

@@ -118,11 +118,7 @@ impl Engine {
             Stage::Reading(mut reading) => match Pending::poll(&mut reading) {
                 None => Stage::Reading(reading),
                 Some(Ok(slice)) => Stage::Deciding(slice),
-                // Whatever is readable can still be served. Salvage is for the owner to ask for.
-                Some(Err(error)) => {
-                    tracing::error!(%error, "compaction cannot go on");
-                    self.give_up_compacting(now.time + 600 * RETRY, &error)
-                }
+                Some(Err(error)) => self.meet_damage(now, &error),
             },
             Stage::Deciding(slice) => self.decide_slice(now, slice)?,
             // Reads share the lane, so those that were answered from these segments finish first.
@@ -193,8 +189,8 @@ impl Engine {
     /// Where to compact up to, if the log is over its size.
     fn size_pass(&mut self) -> Option<Address> {
         let (limit, synced) = (self.settings.max_log_bytes?, self.storage.log.synced());
-        let (counts, compaction) = (self.broker.ledger().counts(), &mut self.compaction);
-        let (bytes, live) = (synced - compaction.cursor, counts.unfinished() + counts.dead);
+        let (live, compaction) = (self.broker.ledger().live_count(), &mut self.compaction);
+        let bytes = synced - compaction.cursor;
         let excess = bytes.saturating_sub(limit - limit / 8);
         match compaction.sizing_until {
             Some(_) if excess == 0 => {
@@ -247,9 +243,12 @@ impl Engine {
                 break;
             }
             let room = self.space.room(&self.storage.log).saturating_sub(RECORD_BYTES as u64);
-            wanted = self
-                .decide(now, |broker, turn| broker.keep_or_forget(turn, origin, horizon, room))?
-                .unwrap_or(0);
+            wanted = match self
+                .decide(now, |broker, turn| broker.keep_or_forget(turn, origin, horizon, room))
+            {
+                Err(damage @ Error::Corrupt(_)) => return Ok(self.meet_damage(now, &damage)),
+                wanted => wanted?.unwrap_or(0),
+            };
             if wanted == 0 {
                 slice.origins.pop_front();
             }
@@ -272,7 +271,8 @@ impl Engine {
 
     fn trim(&mut self, now: Now, log_start: Address) -> Result<Stage> {
         let totals = Totals { log_start, ..self.broker.ledger().totals() };
-        self.emit(now, Event::Trimmed(totals));
+        let finished = self.broker.ledger().finished();
+        self.emit(now, Event::Trimmed(totals, finished));
         self.commit(now)?;
         self.compaction.cursor = log_start;
         self.space.set_start(log_start.max(totals.purge_through));
@@ -328,6 +328,12 @@ impl Engine {
         let through = self.storage.log.head();
         self.emit(now, Event::Purging { through });
         self.commit(now).map(|()| Some(through))
+    }
+
+    /// Whatever is readable can still be served. Salvage is for the owner to ask for.
+    fn meet_damage(&mut self, now: Now, error: &Error) -> Stage {
+        tracing::error!(%error, "compaction cannot go on");
+        self.give_up_compacting(now.time + 600 * RETRY, error)
     }
 
     fn give_up_compacting(&mut self, until: Time, why: &Error) -> Stage {

@@ -18,6 +18,8 @@ const QUEUE_LENGTH: usize = 8192;
 /// An engine on a thread of its own. Dropping the link closes the engine.
 pub(crate) struct Link {
     inputs: Sender<Input>,
+    /// Heartbeats and control, which no amount of traffic delays.
+    urgent: Sender<Call>,
     room: Arc<Semaphore>,
     last_session: AtomicU64,
     thread: Option<JoinHandle<()>>,
@@ -33,7 +35,7 @@ enum Input {
 
 impl Link {
     pub async fn open(disk: Arc<dyn Disk>, settings: Arc<Settings>) -> Result<Self> {
-        let (inputs, queue) = mpsc::channel();
+        let ((inputs, queue), (urgent, urgent_queue)) = (mpsc::channel(), mpsc::channel());
         let (room, waker) = (Arc::new(Semaphore::new(QUEUE_LENGTH)), inputs.clone());
         let machine = Machine {
             disk,
@@ -42,7 +44,7 @@ impl Link {
             seed: uuid::Uuid::now_v7().as_u64_pair().1,
         };
         let (report, opened) = oneshot::channel();
-        let serving = Serving { queue, room: room.clone() };
+        let serving = Serving { queue, urgent: urgent_queue, room: room.clone() };
         let run = move || match Engine::open(machine, settings) {
             Ok(engine) => {
                 let _ = report.send(Ok(()));
@@ -52,14 +54,17 @@ impl Link {
         };
         let thread = thread::Builder::new().name("tapebus-engine".into()).spawn(run);
         let thread = Some(thread.map_err(|error| Error::io("start a thread", error))?);
-        let link = Self { inputs, room, last_session: AtomicU64::new(0), thread };
+        let link = Self { inputs, urgent, room, last_session: AtomicU64::new(0), thread };
         opened.await.unwrap_or(Err(Error::Closed)).map(|()| link)
     }
 
-    /// Queues a command. Commands are decided in the order that they are queued.
+    /// Queues a command. Those that are not urgent are decided in the order that they are queued.
     pub async fn send(&self, caller: Arc<Caller>, command: Command) -> PendingReply {
         let (responder, answer) = Responder::new();
-        if let Ok(place) = self.room.acquire().await {
+        if command.is_urgent() {
+            let _ = self.urgent.send(Call { caller, command, responder: Some(responder) });
+            let _ = self.inputs.send(Input::Wake);
+        } else if let Ok(place) = self.room.acquire().await {
             place.forget();
             let _ = self
                 .inputs
@@ -97,6 +102,7 @@ impl Drop for Link {
 
 struct Serving {
     queue: Receiver<Input>,
+    urgent: Receiver<Call>,
     room: Arc<Semaphore>,
 }
 
@@ -125,6 +131,7 @@ impl Serving {
                 }
                 next = if engine.group_is_full() { None } else { self.queue.try_recv().ok() };
             }
+            self.urgent.try_iter().take(QUEUE_LENGTH).for_each(|call| engine.submit(call));
             self.room.add_permits(places);
         }
     }

@@ -39,6 +39,8 @@ use crate::stored::Event;
 
 /// A group is committed once it is this large, so that its first caller is not kept waiting.
 const GROUP_BYTES: u64 = 4 << 20;
+/// About what one batch of a cancellation writes.
+const SWEEP_BYTES: u64 = 12 << 10;
 const GROUP_STEPS: usize = 2048;
 /// How long events that nobody waits for, such as ACKs, wait for a sync to share.
 const LINGER: Duration = Duration::from_millis(1);
@@ -92,6 +94,7 @@ impl Engine {
     pub fn open(machine: Machine, settings: Arc<Settings>) -> Result<Self> {
         let lock = machine.disk.lock()?;
         let (storage, ledger) = recover::recover(&machine, &settings)?;
+        let is_unvouched = storage.ends_in_events();
         let start = ledger.totals().log_start.max(FIRST_ADDRESS);
         let mut engine = Self {
             clock: BusClock::resume(
@@ -114,6 +117,9 @@ impl Engine {
         let now = engine.now();
         engine.decide(now, Broker::resume)?;
         engine.commit(now)?;
+        if is_unvouched {
+            engine.unmarked_since = Some(now.time);
+        }
         Ok(engine)
     }
 
@@ -198,7 +204,7 @@ impl Engine {
             }
         };
         if let Answer::Now(Reply::Status(status)) = &mut answer {
-            status.problems.extend(self.space.problem(&self.storage.log));
+            status.problems.extend(self.space.problem(&self.storage.log, !self.parked.is_empty()));
         }
         if let Answer::Purge = answer {
             self.compaction.request_purge(ticket);
@@ -239,7 +245,12 @@ impl Engine {
         let has_more = loop {
             is_halted =
                 is_halted || !self.space.ensure(&self.storage.log, now.time, Tier::Progress, 0)?;
-            if is_halted || !self.decide(now, Broker::step)? {
+            // Cancelling ends work, so it may use the last reserve.
+            let may_sweep = is_halted
+                && self.space.ensure(&self.storage.log, now.time, Tier::Relief, SWEEP_BYTES)?;
+            if (is_halted && !may_sweep)
+                || !self.decide(now, if is_halted { Broker::sweep } else { Broker::step })?
+            {
                 break false;
             }
             steps += 1;
@@ -258,7 +269,7 @@ impl Engine {
         }
         let compaction_due = self.compact(now)?;
         self.storage.tend_index(self.broker.ledger())?;
-        self.space.tend(&self.storage.log, now.time)?;
+        self.space.tend(&self.storage.log, now.time, !self.parked.is_empty())?;
 
         let now = self.now().time;
         let deadlines = [

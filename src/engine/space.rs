@@ -34,6 +34,19 @@ pub(super) fn needs(command: &mut Command) -> Option<(Tier, u64)> {
         Command::Publish { .. } | Command::Request { .. } | Command::Register(_) => {
             (Tier::Progress, 0)
         }
+        Command::PutPart { data } => (Tier::NewWork, data.0.len()),
+        Command::PutArtifact { parts, .. } => (Tier::Progress, 16 * parts.len()),
+        Command::OpenScope(scope) => {
+            (Tier::Progress, size(&scope.default_answer) + 256 * scope.members.len())
+        }
+        Command::JoinScope { .. } | Command::Subscribe { .. } | Command::RestrictContext { .. } => {
+            (Tier::Progress, 0)
+        }
+        Command::Control { .. }
+        | Command::CloseScope { .. }
+        | Command::LeaveScope { .. }
+        | Command::Unsubscribe { .. }
+        | Command::DeleteArtifact { .. } => (Tier::Relief, 0),
         Command::Ack { .. } | Command::Leave { .. } => (Tier::Progress, 0),
         Command::Extend { progress, .. } => (Tier::Progress, size(progress)),
         // The result may go out again as a reply.
@@ -76,9 +89,9 @@ impl Space {
     }
 
     /// What `status` says of it.
-    pub fn problem(&self, log: &Log) -> Option<String> {
+    pub fn problem(&self, log: &Log, has_parked: bool) -> Option<String> {
         let effect = match self.next_try? {
-            _ if self.lacks(log, Tier::Progress, 0) > 0 => {
+            _ if has_parked || self.lacks(log, Tier::Progress, 0) > 0 => {
                 "deliveries and lease clocks have stopped"
             }
             _ if self.lacks(log, Tier::NewWork, RECORD_BYTES as u64) > 0 => "new work is refused",
@@ -109,11 +122,12 @@ impl Space {
     }
 
     /// Starts on the next segment before any command has to wait for it.
-    pub fn tend(&mut self, log: &Log, now: Time) -> Result<()> {
+    pub fn tend(&mut self, log: &Log, now: Time, has_parked: bool) -> Result<()> {
         let prepared = Pending::poll(&mut self.preparing);
         self.absorb(log, now, prepared)?;
         if self.lacks(log, Tier::NewWork, self.segment_bytes(log) / 2 + RECORD_BYTES as u64) == 0 {
-            self.next_try = None;
+            // A parked call needs more than this, and must go on being retried at intervals.
+            self.next_try = self.next_try.filter(|_| has_parked);
         } else if self.preparing.is_none() && self.next_try.is_none_or(|next| next <= now) {
             self.prepare(log, 0);
         }

@@ -53,6 +53,11 @@ impl Storage {
         self.mark.map_or(Time::default(), |mark| mark.time)
     }
 
+    /// Whether no marker follows the last events.
+    pub fn ends_in_events(&self) -> bool {
+        self.mark.is_some_and(|mark| mark.end == self.log.head())
+    }
+
     /// Sets the time of the next frame.
     pub fn set_time(&mut self, time: Time) {
         self.time = time;
@@ -99,8 +104,9 @@ impl Storage {
 
     /// Gives the index's free pages back, once nearly all of it is free.
     pub fn shrink_index(&mut self, ledger: &mut Ledger) -> Result<()> {
-        let (counts, file_bytes) = (ledger.counts(), self.index.file_bytes());
-        let messages = counts.unfinished() + counts.dead + counts.done + counts.cancelled;
+        let file_bytes = self.index.file_bytes();
+        let messages = ledger.live_count()
+            + ledger.finished().iter().map(|held| held.done + held.cancelled).sum::<u64>();
         // If it did not shrink last time, it holds other rows, and another try would only repeat that.
         if file_bytes > 4 * self.settings.min_segment_bytes + messages * INDEX_BYTES_PER_MESSAGE
             && file_bytes != self.shrunk_from

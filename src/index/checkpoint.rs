@@ -12,7 +12,7 @@ use super::{Index, Layer, Result};
 use crate::broker::Ledger;
 use crate::log::Address;
 use crate::message::{Key, Seq, Time};
-use crate::stored::{Row, Totals, encode};
+use crate::stored::{Finished, Row, Totals, encode};
 
 /// An index of another format is simply rebuilt, so this can change without a migration.
 const FORMAT: u64 = 1;
@@ -29,10 +29,11 @@ pub(crate) struct Mark {
     pub time: Time,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Header {
     pub mark: Mark,
     totals: Totals,
+    finished: Vec<Finished>,
 }
 
 impl Header {
@@ -51,7 +52,7 @@ pub(super) fn load_ledger(reading: &ReadTransaction, header: Header) -> Result<L
         let Row::Fact(fact, address) = decoded(row?.1.value())? else { break };
         facts.push((fact, address));
     }
-    let mut ledger = Ledger::from_checkpoint(header.totals, facts);
+    let mut ledger = Ledger::from_checkpoint(header.totals, header.finished, facts);
     for row in reading.open_table(LIVE)?.iter()? {
         ledger.insert(decoded(row?.1.value())?);
     }
@@ -158,7 +159,7 @@ impl Index {
         if self.newest_mark() == Some(mark) {
             return;
         }
-        let header = Header { mark, totals: ledger.totals() };
+        let header = Header { mark, totals: ledger.totals(), finished: ledger.finished() };
         self.ids.drop_through(header.totals.log_start);
         let live = ledger.take_changes().map(|(seq, entry)| (seq, entry.map(encode))).collect();
         let layer = Arc::new(std::mem::take(&mut self.open));

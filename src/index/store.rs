@@ -94,12 +94,15 @@ impl Store {
 
     /// Runs `work`, which must be safe to repeat.
     pub fn with<T>(&self, work: impl Fn(&Database) -> Result<T>) -> Result<T> {
-        let attempt = || self.database.read().as_ref().map(|database| self.judged(work(database)));
-        match attempt() {
-            None | Some(Err(IndexError::Io(_))) => self.judged(self.reopen())?,
+        let first = self.database.read().as_ref().map(|database| self.judged(work(database)));
+        match first {
+            None | Some(Err(IndexError::Io(_))) => {}
             Some(settled) => return settled,
         }
-        attempt().unwrap_or_else(|| Err(io::Error::other("the index was closed").into()))
+        // Held throughout, so that another thread's failing write cannot spoil this second try.
+        let mut database = self.database.write();
+        database.take();
+        self.judged(self.open().and_then(|opened| work(database.insert(opened))))
     }
 
     /// Gives free pages back to the file system. Look-ups wait meanwhile.
@@ -129,9 +132,7 @@ impl Store {
         })
     }
 
-    fn reopen(&self) -> Result<()> {
-        let mut database = self.database.write();
-        database.take();
+    fn open(&self) -> Result<Database> {
         let file = if self.exists.load(Ordering::Relaxed) {
             self.disk.open(FILE)?
         } else {
@@ -141,15 +142,13 @@ impl Store {
             self.disk.create(FILE)?
         };
         let pages = CheckedPages { file, damaged_at: self.damaged_at.clone() };
-        *database = Some(
-            Database::builder()
-                .set_cache_size(self.cache_bytes as usize)
-                .create_with_backend(pages)?,
-        );
+        let database = Database::builder()
+            .set_cache_size(self.cache_bytes as usize)
+            .create_with_backend(pages)?;
         if !self.exists.load(Ordering::Relaxed) {
             self.disk.sync_directory("")?;
             self.exists.store(true, Ordering::Relaxed);
         }
-        Ok(())
+        Ok(database)
     }
 }

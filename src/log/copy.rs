@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::frame::{self, Header};
-use super::{Address, Segments};
+use super::{Address, Frame, Segments};
 use crate::disk::Disk;
 use crate::message::{Result, Settings};
 
@@ -43,6 +43,11 @@ impl LogCopy {
         self.written + self.buffer.len() as u64
     }
 
+    /// Adds another log's frame. Markers and gaps are left out, and become part of a gap.
+    pub fn keep(&mut self, frame: &Frame) -> Result<()> {
+        if frame.body.is_empty() { Ok(()) } else { self.push(frame.address, frame.body) }
+    }
+
     /// Adds a frame at `address`, which is the head or at least a header's length past it.
     pub fn push(&mut self, address: Address, body: &[u8]) -> Result<()> {
         while self.head() < address {
@@ -55,8 +60,10 @@ impl LogCopy {
             };
             let (head, gap) = (self.head(), Header::gap(length, self.head()));
             self.buffer.extend(gap.encode(self.segments.salt(), head));
-            self.flush()?;
-            self.written = head + gap.frame_bytes();
+            if gap.length > 0 {
+                self.flush()?;
+                self.written = head + gap.frame_bytes();
+            }
         }
         assert_eq!(self.head(), address, "frames do not overlap");
         self.buffer.extend(Header::of(body, address).encode(self.segments.salt(), address));

@@ -3,10 +3,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::parse::or_default;
+use super::parse::{one_or_many, or_default};
 use super::{
-    Context, ContextChange, DeadLetter, Json, LeaseId, Message, Page, Published, Receipt,
-    Registration, Report, Seq, Status,
+    AgentProfile, Artifact, Attachment, Context, ContextChange, Control, Data, DeadLetter, Json,
+    LeaseId, Message, Page, Part, Published, Receipt, Registration, Report, Scope, Seq, Status,
+    Target, kind,
 };
 
 /// Everything that can be asked of the bus. Each front end turns its input into these, and each
@@ -38,6 +39,19 @@ pub enum Command {
     Register(Box<Registration>),
     Heartbeat {
         state: Option<Json>,
+    },
+    /// Asks for no new deliveries for a while. Zero ends the pause.
+    Backoff {
+        seconds: f64,
+    },
+    Subscribe {
+        pattern: String,
+    },
+    Unsubscribe {
+        pattern: String,
+    },
+    Agents {
+        offering: Option<String>,
     },
     Drained {},
     Leave {
@@ -82,6 +96,44 @@ pub enum Command {
         change: ContextChange,
         /// The new version's number, where it is to skip some.
         as_version: Option<u64>,
+    },
+    RestrictContext {
+        conversation_id: String,
+        #[serde(deserialize_with = "one_or_many")]
+        access_scope: Vec<String>,
+    },
+    OpenScope(Box<Scope>),
+    JoinScope {
+        scope_id: String,
+        agent_id: Option<String>,
+    },
+    LeaveScope {
+        scope_id: String,
+        agent_id: Option<String>,
+    },
+    CloseScope {
+        scope_id: String,
+    },
+    Scopes {},
+    /// Uploads a piece of an artifact, and answers with a token for it.
+    PutPart {
+        data: Data,
+    },
+    PutArtifact {
+        artifact: Artifact,
+        parts: Vec<String>,
+    },
+    ReadArtifact {
+        artifact: Attachment,
+        #[serde(default)]
+        part: u64,
+    },
+    DeleteArtifact {
+        name: String,
+    },
+    Control {
+        action: Control,
+        target: Target,
     },
     Show {
         id: String,
@@ -134,6 +186,11 @@ pub enum Reply {
     Page(Page),
     DeadLetter(Box<DeadLetter>),
     Status(Status),
+    Agents(Vec<AgentProfile>),
+    Scopes(Vec<Scope>),
+    Token(String),
+    Attachment(Attachment),
+    Part(Box<Part>),
 }
 
 /// How far an attempt has come. The third ACK is the completion.
@@ -265,6 +322,15 @@ impl Command {
             unavailable: Some(failure.unavailable),
             retry_after_seconds: failure.retry_after.map(|wait| wait.as_secs_f64()),
             state: failure.state,
+        }
+    }
+
+    /// Whether it takes the control lane, past all that is queued.
+    pub(crate) fn is_urgent(&self) -> bool {
+        match self {
+            Self::Heartbeat { .. } | Self::Backoff { .. } | Self::Control { .. } => true,
+            Self::Publish { message, lease: None } => message.kind == kind::CONTROL_SIGNAL,
+            _ => false,
         }
     }
 

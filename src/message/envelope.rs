@@ -2,10 +2,12 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use memchr::memmem::Finder;
 use serde::{Deserialize, Deserializer, Serialize, de};
+use std::sync::LazyLock;
 
-use super::parse::{if_readable, or_default};
-use super::{ContextRef, Json, Seq, Target};
+use super::parse::{if_readable, one_or_many, or_default};
+use super::{Attachment, ContextRef, Json, Outcome, Seq, Target};
 
 /// The message types that the bus knows. Any other word is the user's own.
 pub mod kind {
@@ -72,12 +74,27 @@ pub struct Message {
     /// Messages with one key are handled one at a time, in order.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order_key: Option<String>,
+    /// Held until the messages with these ids have ended.
+    #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<String>,
+    /// Set by the bus: how each message in `after` ended.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub outcomes: Vec<Outcome>,
     /// Gets the outcome, as a `task_response` or an `error`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reply_to: Option<Target>,
     /// The conversation state that the handler works from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_ref: Option<ContextRef>,
+    /// Artifacts. These, and a `data_ref` in the payload, are pinned to their content at publishing.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<Attachment>,
+    /// The scope that it is sent in. Only members send and receive there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scope_id: Option<String>,
+    /// If any are given, it reaches only its sender and agents with one of these capabilities or roles.
+    #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub access_scope: Vec<String>,
     /// The user's labels, for filters.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "BTreeMap::is_empty")]
     pub tags: BTreeMap<String, String>,
@@ -107,7 +124,12 @@ impl Message {
             deliver_at: None,
             expires_at: None,
             order_key: None,
+            after: Vec::new(),
+            outcomes: Vec::new(),
             reply_to: None,
+            attachments: Vec::new(),
+            scope_id: None,
+            access_scope: Vec::new(),
             context_ref: None,
             tags: BTreeMap::new(),
             meta: None,
@@ -137,6 +159,33 @@ impl Message {
         Self { context_ref: Some(context), ..self }
     }
 
+    /// Sends it in a scope.
+    pub fn in_scope(self, scope_id: impl Into<String>) -> Self {
+        Self { scope_id: Some(scope_id.into()), ..self }
+    }
+
+    /// Holds it until these messages have ended.
+    pub fn after(self, ids: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { after: ids.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Attaches an artifact.
+    pub fn attach(mut self, attachment: Attachment) -> Self {
+        self.attachments.push(attachment);
+        self
+    }
+
+    /// The artifact that the payload's `data_ref` names, if it has one.
+    pub(crate) fn data_ref(&self) -> Option<String> {
+        static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""data_ref""#));
+        FINDER.find(self.payload.as_str().as_bytes())?;
+        self.payload
+            .member("data_ref")?
+            .parse::<String>()
+            .ok()
+            .filter(|reference| reference.starts_with(Attachment::PREFIX))
+    }
+
     /// The first of type, target and payload in which two messages differ.
     pub(crate) fn differs_in(&self, other: &Self) -> Option<&'static str> {
         if self.kind != other.kind {
@@ -151,7 +200,9 @@ impl Message {
     /// About how many bytes it takes. The envelope counts too, or a completion could hold millions
     /// of empty messages.
     pub(crate) fn weight(&self) -> usize {
-        256 + self.payload.size() + self.annotation_bytes()
+        256 * (1 + self.target.members.len() + self.after.len() + self.attachments.len())
+            + self.payload.size()
+            + self.annotation_bytes()
     }
 
     pub(super) fn annotation_bytes(&self) -> usize {

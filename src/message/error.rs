@@ -54,6 +54,20 @@ pub enum Error {
     /// The wait ran out. The message is still stored, and may yet finish.
     #[error("no outcome within {0:?}; the message is still on the bus")]
     Timeout(Duration),
+    /// Too much is unfinished. Retry once agents have caught up.
+    #[error("{what} has too many unfinished messages; retry in {retry_after:?}")]
+    Busy {
+        /// The bus, or the target that is at its limit.
+        what: String,
+        /// How long to wait first.
+        retry_after: Duration,
+    },
+    /// The wait could never end. The message that it was for is still queued.
+    #[error("deadlock: {}, and none has a slot free", cycle.join(" waits on "))]
+    Deadlock {
+        /// The agents that wait on each other, ending with the one that closes the ring.
+        cycle: Vec<String>,
+    },
     /// Retry once there is room; the bus resumes by itself.
     #[error("the disk is full; the bus resumes once there is room")]
     DiskFull,
@@ -111,6 +125,8 @@ impl Error {
             Self::StaleContext { .. } => "stale_context",
             Self::Failed(fault) => &fault.code,
             Self::Timeout(_) => "timeout",
+            Self::Busy { .. } => "busy",
+            Self::Deadlock { .. } => "deadlock",
             Self::DiskFull => "disk_full",
             Self::Held { .. } => "held",
             Self::Corrupt(_) => "corrupt",

@@ -85,19 +85,34 @@ impl<'de> Deserialize<'de> for LeaseId {
 pub(crate) struct Key(pub [u8; 16]);
 
 impl Key {
+    pub const MIN: Self = Self([0; 16]);
+
     pub fn of(parts: &[&str]) -> Self {
+        Self::of_bytes(parts, &[])
+    }
+
+    pub fn of_bytes(parts: &[&str], rest: &[u8]) -> Self {
         let mut hasher = Sha256::new();
         for part in parts {
             hasher.update(part.as_bytes());
             // No UTF-8 holds this byte, so ("ab", "c") differs from ("a", "bc").
             hasher.update([0xff]);
         }
+        hasher.update(rest);
         Self(hasher.finalize()[..16].try_into().expect("SHA-256 gives 32 bytes"))
     }
 
     pub fn halves(self) -> (u64, u64) {
         let whole = u128::from_be_bytes(self.0);
         ((whole >> 64) as u64, whole as u64)
+    }
+
+    pub fn to_hex(self) -> String {
+        format!("{:032x}", u128::from_be_bytes(self.0))
+    }
+
+    pub fn from_hex(text: &str) -> Option<Self> {
+        u128::from_str_radix(text, 16).ok().map(|whole| Self(whole.to_be_bytes()))
     }
 
     /// The key as a message id, for messages whose id must come out the same every time.
@@ -120,8 +135,8 @@ pub(crate) struct SessionId(pub u64);
 #[derive(Clone, Debug)]
 pub(crate) struct Caller {
     pub namespace: Name,
-    /// `None` is an admin.
     pub agent: Option<Name>,
+    pub is_admin: bool,
     pub session: Option<SessionId>,
 }
 
@@ -131,15 +146,14 @@ impl Caller {
     }
 
     pub fn admin_of(namespace: Name) -> Self {
-        Self { namespace, agent: None, session: None }
+        Self { namespace, agent: None, is_admin: true, session: None }
     }
 
     pub fn require_admin(&self) -> Result<(), Error> {
-        match &self.agent {
-            Some(agent) => Err(Error::Forbidden(format!(
-                "only an admin may do this, and {agent:?} is an agent"
-            ))),
-            None => Ok(()),
+        if self.is_admin {
+            Ok(())
+        } else {
+            Err(Error::Forbidden("only an admin may do this".into()))
         }
     }
 

@@ -1,6 +1,11 @@
 //! Checks input against the limits, before anything is stored.
 
-use super::{ContextChange, Error, Json, Message, Registration, Result, Settings, seconds};
+use std::collections::BTreeMap;
+
+use super::{
+    ContextChange, Error, Json, Message, Registration, Result, Settings, Target, TargetKind,
+    seconds,
+};
 
 fn at_most(
     actual: usize,
@@ -24,6 +29,55 @@ impl Settings {
         })
     }
 
+    pub(crate) fn check_names(&self, field: &str, names: &[String]) -> Result<()> {
+        self.check_length(field, names.len())?;
+        names.iter().try_for_each(|name| self.check_name(field, name))
+    }
+
+    fn check_length(&self, field: &str, length: usize) -> Result<()> {
+        at_most(length, self.max_list_length, "max_list_length", || {
+            format!("the number of items in {field}")
+        })
+    }
+
+    fn check_labels(&self, field: &str, labels: &BTreeMap<String, String>) -> Result<()> {
+        at_most(labels.len(), self.max_tags, "max_tags", || format!("the number of {field}"))?;
+        labels
+            .iter()
+            .flat_map(|(name, value)| [name, value])
+            .try_for_each(|text| self.check_name(field, text))
+    }
+
+    pub(crate) fn check_target(&self, field: &str, target: &Target) -> Result<()> {
+        let invalid = |problem| Err(Error::Invalid(format!("{field}: {problem}")));
+        self.check_length(field, target.each().len())?;
+        for target in target.each() {
+            match target.kind {
+                TargetKind::List => return invalid("a list cannot hold a list"),
+                TargetKind::Topic if target.name.starts_with('$') => {
+                    return invalid("topics that start with $ are the bus's own");
+                }
+                TargetKind::Topic
+                    if target.name.split('.').any(|word| word == "*" || word == ">") =>
+                {
+                    return invalid("wildcards are for subscribing, not for publishing");
+                }
+                _ => {}
+            }
+            let checked = self
+                .check_name("name", &target.name)
+                .and_then(|()| self.check_labels("labels", &target.labels));
+            checked.map_err(|error| error.within(field))?;
+        }
+        if target.each().is_empty() { invalid("the list is empty") } else { Ok(()) }
+    }
+
+    pub(crate) fn check_artifact_size(&self, bytes: u64) -> Result<()> {
+        at_most(bytes as usize, self.max_artifact_bytes, "max_artifact_bytes", || {
+            "the size of the artifact".into()
+        })
+    }
+
     pub(crate) fn check_json(&self, field: &str, json: &Json) -> Result<()> {
         self.check_bytes(field, json.size())?;
         at_most(json.depth(), self.max_nesting, "max_nesting", || format!("the nesting of {field}"))
@@ -39,12 +93,11 @@ impl Settings {
         let names = [
             ("id", Some(message.id.as_str())),
             ("type", Some(&*message.kind)),
-            ("target.name", Some(message.target.name.as_str())),
+            ("scope_id", message.scope_id.as_deref()),
             ("source", message.source.as_deref()),
             ("trace_id", message.trace_id.as_deref()),
             ("parent_id", message.parent_id.as_deref()),
             ("order_key", message.order_key.as_deref()),
-            ("reply_to.name", message.reply_to.as_ref().map(|target| &*target.name)),
             (
                 "context_ref.conversation_id",
                 message.context_ref.as_ref().map(|c| &*c.conversation_id),
@@ -53,6 +106,11 @@ impl Settings {
         for (field, name) in names {
             name.map_or(Ok(()), |name| self.check_name(field, name))?;
         }
+        self.check_target("target", &message.target)?;
+        message.reply_to.iter().try_for_each(|target| self.check_target("reply_to", target))?;
+        self.check_names("after", &message.after)?;
+        self.check_names("access_scope", &message.access_scope)?;
+        self.check_length("attachments", message.attachments.len())?;
         self.check_json("payload", &message.payload)?;
         message.meta.iter().try_for_each(|meta| self.check_json("meta", meta))?;
         at_most(message.tags.len(), self.max_tags, "max_tags", || "the number of tags".into())?;
@@ -89,10 +147,9 @@ impl Settings {
 
     pub(crate) fn check_registration(&self, registration: &Registration) -> Result<()> {
         self.check_name("agent_id", &registration.agent_id)?;
-        registration
-            .capabilities
-            .iter()
-            .try_for_each(|name| self.check_name("capabilities", name))?;
+        self.check_names("capabilities", &registration.capabilities)?;
+        self.check_names("roles", &registration.roles)?;
+        self.check_labels("labels", &registration.labels)?;
         registration.version.iter().try_for_each(|version| self.check_name("version", version))?;
         self.check_bytes("the registration", Json::of(registration).size())?;
         registration.ttl_seconds.map(|ttl| seconds("ttl_seconds", ttl)).transpose()?;

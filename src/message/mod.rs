@@ -8,10 +8,12 @@ mod ids;
 mod json;
 mod limits;
 mod parse;
+mod policy;
 mod registration;
 mod report;
 mod settings;
 mod target;
+mod team;
 mod time;
 
 pub use command::{Ack, Command, Completion, Failure, Reply, Selection};
@@ -22,11 +24,13 @@ pub(crate) use ids::{Caller, Key, Name, SessionId};
 pub use ids::{LeaseId, Seq};
 pub use json::Json;
 pub(crate) use parse::{explain, from_json, present};
+pub use policy::{Bridge, Capability, Limit};
 pub use registration::{Location, Registration};
 pub use report::{
-    AgentStatus, AttemptOutcome, AttemptReport, Call, Counts, DeadLetter, Lifecycle, Page,
-    Published, Receipt, Report, State, Status,
+    AgentProfile, AgentStatus, AttemptOutcome, AttemptReport, Call, Counts, DeadLetter, Lifecycle,
+    Page, Published, Receipt, Report, State, Status,
 };
 pub use settings::Settings;
 pub use target::{Target, TargetKind};
+pub use team::{Artifact, Attachment, Control, Data, Outcome, Part, Scope, topic};
 pub(crate) use time::{Now, Time, seconds};

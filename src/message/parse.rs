@@ -32,11 +32,30 @@ pub(crate) fn explain(path: impl Display, problem: &str) -> Error {
 
 fn with_nearest_name(problem: &str) -> Option<String> {
     let (complaint, known) = problem.strip_prefix("unknown ")?.rsplit_once("`, expected ")?;
-    let given: String = complaint.split_once('`')?.1.to_lowercase().chars().take(64).collect();
-    let likeness = |name: &&str| strsim::jaro_winkler(&given, name);
-    let names = known.split('`').skip(1).step_by(2);
-    let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    let nearest = nearest(complaint.split_once('`')?.1, known.split('`').skip(1).step_by(2))?;
     Some(format!("unknown {complaint}`; the nearest known one is `{nearest}`"))
+}
+
+pub(super) fn nearest<'a>(given: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let given: String = given.to_lowercase().chars().take(64).collect();
+    let likeness = |name: &&str| strsim::jaro_winkler(&given, name);
+    known.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// Lets one name stand for a list of one.
+pub(super) fn one_or_many<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a name or a list of names")]
+    enum Names {
+        One(String),
+        Many(Option<Vec<String>>),
+    }
+    Ok(match Names::deserialize(deserializer)? {
+        Names::One(name) => vec![name],
+        Names::Many(names) => names.unwrap_or_default(),
+    })
 }
 
 /// Lets `null` stand for an absent field, as most languages write one.

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::LeaseId;
@@ -15,6 +17,16 @@ pub struct Registration {
     /// The capabilities whose messages it takes.
     #[serde(deserialize_with = "or_default")]
     pub capabilities: Vec<String>,
+    /// The roles whose messages it takes.
+    #[serde(deserialize_with = "or_default")]
+    pub roles: Vec<String>,
+    /// Topics to subscribe to. Words are parted by dots; `*` stands for one word, and a last `>` for
+    /// one or more. A subscription lasts while the agent is offline, until it unsubscribes.
+    #[serde(deserialize_with = "or_default")]
+    pub subscriptions: Vec<String>,
+    /// What targets can require of it, such as a `runtime_pool`.
+    #[serde(deserialize_with = "or_default")]
+    pub labels: BTreeMap<String, String>,
     /// The most messages it holds at once.
     pub max_concurrency: Option<u32>,
     /// Its version, which dead letters record.
@@ -30,6 +42,9 @@ pub struct Registration {
     /// Where it runs. The transport knows this; an agent cannot claim it.
     #[serde(skip)]
     pub location: Location,
+    /// Whether it may do all that an admin may. Only an admin's handle can grant this.
+    #[serde(skip)]
+    pub is_admin: bool,
 }
 
 impl Registration {
@@ -42,6 +57,29 @@ impl Registration {
     pub fn capability(mut self, name: impl Into<String>) -> Self {
         self.capabilities.push(name.into());
         self
+    }
+
+    /// Adds a role.
+    pub fn role(mut self, name: impl Into<String>) -> Self {
+        self.roles.push(name.into());
+        self
+    }
+
+    /// Adds a subscription.
+    pub fn subscribe(mut self, pattern: impl Into<String>) -> Self {
+        self.subscriptions.push(pattern.into());
+        self
+    }
+
+    /// Adds a label.
+    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(name.into(), value.into());
+        self
+    }
+
+    /// Whether it has one of these capabilities or roles.
+    pub(crate) fn holds_any(&self, names: &[String]) -> bool {
+        self.capabilities.iter().chain(&self.roles).any(|held| names.contains(held))
     }
 
     /// Sets the most messages it holds at once.

@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{Context, Error, Fault, Json, LeaseId, Message, Seq, Target};
+use super::{Context, Error, Fault, Json, LeaseId, Message, Registration, Seq, Target};
 
 /// Proof that a message is on disk.
 #[derive(Clone, Debug, Serialize)]
@@ -203,6 +203,8 @@ pub struct Status {
     pub messages: Counts,
     /// The agents that are online.
     pub agents: Vec<AgentStatus>,
+    /// How many control signals have been refused since the bus opened.
+    pub refused_controls: u64,
     /// What is wrong, in words.
     pub problems: Vec<String>,
 }
@@ -249,6 +251,19 @@ pub struct AgentStatus {
     pub version: Option<String>,
     /// The state that it last reported.
     pub state: Option<Json>,
+    /// How many heartbeats it has missed in a row.
+    #[serde(default)]
+    pub missed_heartbeats: u32,
+}
+
+/// An agent, as others can discover it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AgentProfile {
+    /// What it offers, with its present subscriptions.
+    pub registration: Registration,
+    /// What it is doing.
+    pub lifecycle: Lifecycle,
 }
 
 /// What an agent is doing.
@@ -262,8 +277,12 @@ pub enum Lifecycle {
     Running,
     /// Every handler is waiting on a request.
     Waiting,
+    /// It gets no new work: an admin has paused or is draining it, or it has asked for a pause.
+    Paused,
     /// It is not connected.
     Offline,
+    /// An admin has put it out, until it is resumed.
+    Terminated,
 }
 
 /// These show as they are spelled in JSON.

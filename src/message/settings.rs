@@ -1,8 +1,9 @@
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{Error, Result, explain};
+use super::{Bridge, Capability, Error, Limit, Result, explain};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -30,6 +31,17 @@ pub struct Settings {
     pub max_name_bytes: u64,
     /// The most tags on a message.
     pub max_tags: u64,
+    /// The most items in each of a message's lists: targets, `after`, attachments and `access_scope`.
+    pub max_list_length: u64,
+    /// The largest artifact.
+    pub max_artifact_bytes: u64,
+    /// Past this many unfinished messages, new work gets `busy`. The last tenth is kept for senders
+    /// that have less than a hundredth waiting.
+    pub max_unfinished: u64,
+    /// A message this many generations below its oldest ancestor is dead on arrival.
+    pub max_hops: u32,
+    /// Lower limits on unfinished messages, for single targets.
+    pub limits: Vec<Limit>,
 
     /// The priority of a message that sets none.
     pub priority: u8,
@@ -59,6 +71,20 @@ pub struct Settings {
     pub max_concurrency: u32,
     /// How many ancestors a dead letter shows.
     pub call_chain_length: u64,
+    /// How often a remote agent must send a heartbeat.
+    #[serde(with = "humantime_serde")]
+    pub heartbeat_interval: Duration,
+    /// This many missed heartbeats take an agent offline.
+    pub missed_heartbeats: u32,
+    /// How long a message waits for the agent that last served its conversation.
+    #[serde(with = "humantime_serde")]
+    pub sticky_wait: Duration,
+    /// Whether an agent's load is weighted by its measured latency and success.
+    pub weighted_routing: bool,
+    /// The capability dictionary. If it has entries, no other capability is accepted.
+    pub capabilities: BTreeMap<String, Capability>,
+    /// The only ways from one namespace into another.
+    pub bridges: Vec<Bridge>,
 
     /// How long finished work is kept, at least.
     #[serde(with = "humantime_serde")]
@@ -92,6 +118,11 @@ impl Default for Settings {
             max_nesting: 100,
             max_name_bytes: 256,
             max_tags: 64,
+            max_list_length: 1024,
+            max_artifact_bytes: 1024 * MIB,
+            max_unfinished: 1_000_000,
+            max_hops: 1000,
+            limits: Vec::new(),
             priority: 5,
             priority_aging: Duration::from_secs(60),
             ttl: Duration::from_secs(300),
@@ -103,6 +134,12 @@ impl Default for Settings {
             request_timeout: Duration::from_secs(600),
             max_concurrency: 3,
             call_chain_length: 16,
+            heartbeat_interval: Duration::from_secs(5),
+            missed_heartbeats: 3,
+            sticky_wait: Duration::from_secs(5),
+            weighted_routing: false,
+            capabilities: BTreeMap::new(),
+            bridges: Vec::new(),
             retention: Duration::from_secs(7 * 24 * 3600),
             max_log_bytes: None,
             min_segment_bytes: MIB,
@@ -139,6 +176,7 @@ impl Settings {
             (MOST_COMPLETION_BYTES, MOST_COMPLETION_BYTES);
         (self.max_nesting, self.max_name_bytes, self.max_tags) =
             (MOST_NESTING, MOST_NAME_BYTES, u64::MAX);
+        self.max_unfinished = u64::MAX;
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -150,6 +188,9 @@ impl Settings {
             // The ids that the bus makes have 36 bytes.
             ("max_name_bytes", self.max_name_bytes, 36, MOST_NAME_BYTES),
             ("priority", self.priority.into(), 0, 9),
+            ("max_unfinished", self.max_unfinished, 1, u64::MAX),
+            ("max_hops", self.max_hops.into(), 1, any),
+            ("missed_heartbeats", self.missed_heartbeats.into(), 1, any),
             ("outage_threshold", self.outage_threshold.into(), 1, any),
             ("max_concurrency", self.max_concurrency.into(), 1, any),
             ("max_segment_bytes", self.max_segment_bytes, 4 * KIB, 1024 * MIB),
@@ -175,12 +216,13 @@ impl Settings {
             ("ttl", self.ttl),
             ("retry_backoff", self.retry_backoff),
             ("max_retry_backoff", self.max_retry_backoff),
+            ("heartbeat_interval", self.heartbeat_interval),
             ("retention", self.retention),
             ("request_timeout", self.request_timeout),
         ];
         match spans.iter().find(|(_, span)| span.is_zero()) {
             Some((key, _)) => Err(Error::Invalid(format!("{key}: cannot be zero"))),
-            None => Ok(()),
+            None => self.check_policy(),
         }
     }
 }

@@ -5,9 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashMap;
 
 use crate::corpus::{ContextLine, Exchange, Line, Reader};
-use crate::message::{
-    Context, ContextChange, Error, Fault, Json, Message, Result, Target, TargetKind,
-};
+use crate::message::{Context, ContextChange, Error, Fault, Json, Message, Part, Result, Target};
 
 pub(super) struct Case {
     pub message: Message,
@@ -17,14 +15,12 @@ pub(super) struct Case {
 }
 
 impl Case {
-    /// The message, less all that would delay it, retry it, or send something on its behalf.
-    pub fn to_deliver(&self, agent: &str) -> Message {
-        let mut message = self.message.clone();
-        (message.deliver_at, message.expires_at, message.reply_to) = (None, None, None);
-        (message.max_retries, message.ttl_seconds) = (None, None);
-        if message.target.kind != TargetKind::Capability {
-            message.target = Target::agent(agent);
-        }
+    /// What goes through the bus. The recorded message takes its place on delivery, so none of its
+    /// routing, scopes, deadlines or references has to hold here.
+    pub fn stand_in(&self, agent: &str) -> Message {
+        let mut message =
+            Message::new(Target::agent(agent), Json::default()).with_id(&self.message.id);
+        message.context_ref.clone_from(&self.message.context_ref);
         message
     }
 }
@@ -36,6 +32,7 @@ pub(super) struct Cases {
     /// Each conversation's lines, in the order read.
     contexts: HashMap<String, Vec<(u64, ContextChange)>>,
     other_agents: BTreeSet<String>,
+    artifacts: Vec<Part>,
 }
 
 impl Cases {
@@ -46,6 +43,7 @@ impl Cases {
             by_id: HashMap::default(),
             contexts: HashMap::default(),
             other_agents: BTreeSet::new(),
+            artifacts: Vec::new(),
         }
     }
 
@@ -57,8 +55,8 @@ impl Cases {
         &self.cases
     }
 
-    pub fn into_all(self) -> Vec<Case> {
-        self.cases
+    pub fn into_parts(self) -> (Vec<Case>, Vec<Part>) {
+        (self.cases, self.artifacts)
     }
 
     pub fn load(&mut self, corpus: Reader) -> Result<()> {
@@ -71,6 +69,7 @@ impl Cases {
                         .or_default()
                         .push((snapshot_version, change));
                 }
+                (_, Line::Artifact(part)) => self.artifacts.push(part),
                 (number, Line::Message(exchange)) => {
                     self.add_if_case(&exchange)
                         .map_err(|error| error.within(format_args!("line {number}")))?;

@@ -19,9 +19,7 @@ use self::tape::Tape;
 use crate::agent::{Agent, Until};
 use crate::bus::Bus;
 use crate::corpus::Reader;
-use crate::message::{
-    Command, ContextChange, Error, Json, Message, Registration, Result, TargetKind,
-};
+use crate::message::{Command, ContextChange, Error, Json, Registration, Result};
 use crate::session::{ChildAgent, Program};
 
 /// What a program needs in order to start at all. None of these holds a credential.
@@ -158,16 +156,9 @@ impl Replay {
         self.write_contexts(&bus).await?;
         let mut seqs = Vec::new();
         for batch in self.cases.all().chunks(1024) {
-            let messages: Vec<Message> =
-                batch.iter().map(|case| case.to_deliver(self.cases.agent())).collect();
-            let by_capability =
-                messages.iter().filter(|message| message.target.kind == TargetKind::Capability);
-            registration
-                .capabilities
-                .extend(by_capability.map(|message| message.target.name.clone()));
-            registration.capabilities.sort();
-            registration.capabilities.dedup();
-            let published = bus.publish_all(messages).await?;
+            let published = bus
+                .publish_all(batch.iter().map(|case| case.stand_in(self.cases.agent())).collect())
+                .await?;
             if let Some(error) = published.refused {
                 return Err(error.within(format_args!(
                     "case {:?}",
@@ -176,8 +167,9 @@ impl Replay {
             }
             seqs.extend(published.receipts.iter().map(|receipt| receipt.seq));
         }
+        let (cases, artifacts) = self.cases.into_parts();
         let tape =
-            Arc::new(Tape::new(seqs.into_iter().zip(self.cases.into_all()).collect(), self.rules));
+            Arc::new(Tape::new(seqs.into_iter().zip(cases).collect(), artifacts, self.rules));
         drain(bus.intercepted(tape.clone()), registration).await?;
 
         let (mut results, mut scan) = (Vec::new(), bus.scan(Default::default()));

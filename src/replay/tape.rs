@@ -10,11 +10,16 @@ use super::diff::{Difference, Mask, Place, Rules, Side, compare};
 use crate::bus::Interceptor;
 use crate::corpus::Redactor;
 use crate::message::{
-    Command, Error, Fault, Json, LeaseId, Message, Receipt, Reply, Report, Result, Seq,
+    Attachment, Command, Error, Fault, Json, LeaseId, Message, Part, Receipt, Reply, Report,
+    Result, Seq,
 };
 
 pub(super) struct Tape {
     cases: BTreeMap<Seq, Case>,
+    /// Each recorded artifact's pieces, by version.
+    artifacts: HashMap<Option<String>, Vec<Part>>,
+    /// For each reference, the version that the case delivered last had pinned.
+    versions: Mutex<HashMap<String, Option<String>>>,
     rules: Rules,
     runs: Mutex<HashMap<LeaseId, Run>>,
 }
@@ -169,8 +174,20 @@ impl Run {
 }
 
 impl Tape {
-    pub fn new(cases: BTreeMap<Seq, Case>, rules: Rules) -> Self {
-        Self { cases, rules, runs: Mutex::default() }
+    pub fn new(cases: BTreeMap<Seq, Case>, parts: Vec<Part>, rules: Rules) -> Self {
+        let mut artifacts: HashMap<_, Vec<Part>> = HashMap::default();
+        parts.into_iter().for_each(|part| {
+            artifacts.entry(part.artifact.version.clone()).or_default().push(part)
+        });
+        Self { cases, artifacts, versions: Mutex::default(), rules, runs: Mutex::default() }
+    }
+
+    fn read_artifact(&self, artifact: &Attachment, part: u64) -> Option<Part> {
+        let version = artifact
+            .version
+            .clone()
+            .or_else(|| self.versions.lock().get(&artifact.reference)?.clone());
+        self.artifacts.get(&version)?.get(part as usize).cloned()
     }
 
     /// The recorded outcome of a call, if it had ended.
@@ -207,6 +224,15 @@ impl Tape {
 }
 
 impl Interceptor for Tape {
+    fn deliver(&self, message: &mut Message) {
+        if let Some(case) = message.seq.and_then(|seq| self.cases.get(&seq)) {
+            *message = Message { context_ref: message.context_ref.take(), ..case.message.clone() };
+            self.versions.lock().extend(
+                message.attachments.iter().map(|it| (it.reference.clone(), it.version.clone())),
+            );
+        }
+    }
+
     fn intercept(&self, command: &mut Command) -> Option<Result<Reply>> {
         match command {
             Command::Request { message, lease: Some(lease), .. } => {
@@ -239,15 +265,35 @@ impl Interceptor for Tape {
                 (*retry, *unavailable) = (Some(false), None);
                 None
             }
+            // What the recording lacks, the agent may have just written.
+            Command::ReadArtifact { artifact, part } => {
+                self.read_artifact(artifact, *part).map(|part| Ok(Reply::Part(Box::new(part))))
+            }
+            Command::PutArtifact { artifact, .. } => {
+                artifact.scope_id = None;
+                None
+            }
+            // With nothing sent for real, these could change nothing that is compared.
+            Command::OpenScope(_)
+            | Command::JoinScope { .. }
+            | Command::LeaveScope { .. }
+            | Command::RestrictContext { .. }
+            | Command::Backoff { .. } => Some(Ok(Reply::Done)),
+            Command::CloseScope { .. } => Some(Ok(Reply::Number(0))),
             Command::Register(_)
+            | Command::PutPart { .. }
+            | Command::DeleteArtifact { .. }
+            | Command::Subscribe { .. }
+            | Command::Unsubscribe { .. }
+            | Command::Agents { .. }
+            | Command::Scopes {}
             | Command::Heartbeat { .. }
             | Command::Drained {}
             | Command::Leave { .. }
             | Command::Ack { .. }
             | Command::Extend { .. }
             | Command::Context { .. }
-            | Command::ReadContext { .. }
-            | Command::Status {} => None,
+            | Command::ReadContext { .. } => None,
             _ => Some(Err(not_recorded(
                 "a replay answers only calls that are made under a lease".into(),
             ))),

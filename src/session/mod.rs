@@ -83,6 +83,9 @@ impl Session {
         Command::Register(Box::new(Registration {
             agent_id: given.agent_id,
             capabilities: [given.capabilities, own.capabilities].concat(),
+            roles: [given.roles, own.roles].concat(),
+            labels: own.labels.into_iter().chain(given.labels).collect(),
+            description: given.description.or(own.description),
             max_concurrency: given.max_concurrency.or(own.max_concurrency),
             version: given.version.or(own.version),
             ttl_seconds: given.ttl_seconds.or(own.ttl_seconds),

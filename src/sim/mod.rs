@@ -13,6 +13,7 @@ mod rig;
 mod script;
 #[cfg(test)]
 mod stories;
+mod switches;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

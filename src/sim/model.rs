@@ -3,7 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::message::{Counts, Json, LeaseId, Message, Report, Seq, State};
+use super::switches::Switches;
+use crate::message::{Counts, Json, LeaseId, Message, Report, Seq, State, TargetKind};
+
+/// The one scope that runs use.
+pub(super) const SCOPE: &str = "scope";
 
 pub(super) type Checked<T = ()> = Result<T, String>;
 
@@ -32,6 +36,11 @@ pub(super) struct Model {
     pub age: Duration,
     pub retention: Duration,
     pub removed: u64,
+    pub switches: Switches,
+    /// The age at which each switch that can lapse was last renewed.
+    pub renewed: BTreeMap<String, Duration>,
+    /// How long that takes, at least.
+    pub lapses_after: Duration,
 }
 
 #[derive(Clone)]
@@ -49,6 +58,13 @@ struct Promise {
     may_be_erased: bool,
 }
 
+impl Promise {
+    /// Whether the bus makes copies of it, and ends it.
+    fn is_original(&self) -> bool {
+        self.message.target.kind.fans_out() && self.message.parent_id.is_none()
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Completion {
     pub follow_ups: Vec<Message>,
@@ -61,9 +77,45 @@ pub(super) struct Shown {
     pub reports: Vec<Report>,
     pub counts: Counts,
     pub contexts: BTreeMap<String, Vec<Json>>,
+    pub switches: BTreeMap<String, String>,
+}
+
+/// Descendants' ids start with their ancestor's. A copy's id is the bus's, but its parent's does.
+fn is_reached(message: &Message, cancelled: &str) -> bool {
+    let mut ids = message.parent_id.iter().chain([&message.id]);
+    ids.any(|id| id.starts_with(cancelled)) || message.scope_id.as_deref() == Some(cancelled)
 }
 
 impl Model {
+    /// Nobody sends a copy, so it is promised only once it is seen.
+    fn adopt_if_copy(&mut self, message: &Message) -> Checked {
+        let original = message.parent_id.as_ref().and_then(|id| self.messages.get(id));
+        let Some(original) = original
+            .filter(|original| original.is_original() && !self.messages.contains_key(&message.id))
+        else {
+            return Ok(());
+        };
+        require!(
+            original.message.payload == message.payload,
+            "a copy of {} has another payload",
+            original.message.id
+        );
+        let since = original.may_be_finished_since.filter(|_| original.may_be_cancelled);
+        let copy = Promise {
+            message: message.clone(),
+            completions: BTreeMap::new(),
+            result: None,
+            may_be_finished_since: since,
+            ..original.clone()
+        };
+        self.messages.insert(message.id.clone(), copy);
+        Ok(())
+    }
+
+    fn may_have_lapsed(&self, switch: &str) -> bool {
+        self.renewed.get(switch).is_some_and(|renewed| self.age >= *renewed + self.lapses_after)
+    }
+
     pub fn any_id(&self, random: &mut fastrand::Rng) -> Option<&Message> {
         let stored: Vec<&Promise> = self
             .messages
@@ -74,14 +126,14 @@ impl Model {
     }
 
     pub fn sent(&mut self, message: &Message) {
-        let may_be_cancelled =
-            self.cancelling.iter().any(|ancestor| message.id.starts_with(ancestor));
+        let may_be_cancelled = self.cancelling.iter().any(|what| is_reached(message, what));
         self.messages.entry(message.id.clone()).or_insert_with(|| Promise {
             message: message.clone(),
             is_stored: false,
             completions: BTreeMap::new(),
             result: None,
-            may_be_finished_since: may_be_cancelled.then_some(self.age),
+            may_be_finished_since: (may_be_cancelled || message.target.kind.fans_out())
+                .then_some(self.age),
             may_be_cancelled,
             may_be_erased: false,
         });
@@ -95,10 +147,12 @@ impl Model {
         }
     }
 
-    /// Descendants' ids start with their ancestor's.
+    /// `id` is a message's, or [`SCOPE`].
     pub fn sent_cancel(&mut self, id: &str, erases: bool) {
         self.cancelling.push(id.into());
-        for (held, promise) in self.messages.iter_mut().filter(|(held, _)| held.starts_with(id)) {
+        for (held, promise) in
+            self.messages.iter_mut().filter(|(_, promise)| is_reached(&promise.message, id))
+        {
             promise.may_be_cancelled = true;
             promise.may_be_erased |= erases && held == id;
             promise.may_be_finished_since.get_or_insert(self.age);
@@ -122,7 +176,10 @@ impl Model {
     }
 
     pub fn completed(&mut self, id: &str, result: &Json) -> Checked {
-        let Some(promise) = self.messages.get_mut(id) else { return Ok(()) };
+        let Some(promise) = self.messages.get_mut(id).filter(|promise| !promise.is_original())
+        else {
+            return Ok(());
+        };
         let Some(completion) = promise.completions.get(result.as_str()).cloned() else {
             return Err(format!("{id} has the result {result}, which nobody sent"));
         };
@@ -143,7 +200,16 @@ impl Model {
     }
 
     pub fn delivered(&mut self, lease: LeaseId, message: &Message) -> Checked {
+        self.adopt_if_copy(message)?;
         self.stored(&message.id, lease.seq())?;
+        require!(
+            message.outcomes.len() == message.after.len(),
+            "{} was delivered before all in its `after` had ended",
+            message.id
+        );
+        for outcome in &message.outcomes {
+            outcome.result.iter().try_for_each(|result| self.completed(&outcome.id, result))?;
+        }
         let promise = &self.messages[&message.id];
         require!(self.leases.insert(lease), "lease {lease} was given out twice");
         require!(
@@ -165,10 +231,14 @@ impl Model {
     }
 
     /// Holds all that a bus shows to what was promised. What it shows is then a promise too.
-    pub fn check(&mut self, Shown { reports, counts, contexts }: &Shown) -> Checked {
+    pub fn check(&mut self, Shown { reports, counts, contexts, switches }: &Shown) -> Checked {
+        let mut checked = self.switches.clone();
+        checked.check(switches, |switch| self.may_have_lapsed(switch))?;
+        self.switches = checked;
         let mut shown = BTreeMap::new();
         for report in reports {
             let Message { id, seq, payload, .. } = &report.message;
+            self.adopt_if_copy(&report.message)?;
             self.stored(id, seq.unwrap_or_default())?;
             require!(shown.insert(id, report).is_none(), "{id} is on the bus twice");
             require!(self.messages[id].message.payload == *payload, "{id} has another payload");
@@ -197,10 +267,25 @@ impl Model {
                 "{id} was confirmed done, and is {}",
                 report.state
             );
+            let is_abandoned = promise.message.target.kind == TargetKind::Topic
+                && self.may_have_lapsed("subscription");
             require!(
-                report.state != State::Cancelled || promise.may_be_cancelled,
+                report.state != State::Cancelled || promise.may_be_cancelled || is_abandoned,
                 "{id} is cancelled, though nobody asked"
             );
+            if let Some(result) = report
+                .result
+                .as_ref()
+                .filter(|_| promise.is_original() && !self.may_be_gone(promise))
+            {
+                let copies = reports
+                    .iter()
+                    .filter(|copy| copy.message.parent_id.as_ref() == Some(id))
+                    .count()
+                    .to_string();
+                let made = result.member("copies").map_or("2".into(), |count| count.to_string());
+                require!(copies == made, "{id} made {made} copies, and there are {copies}");
+            }
             for (result, completion) in promise
                 .completions
                 .iter()
@@ -234,6 +319,12 @@ impl Model {
             .filter(|(id, promise)| promise.is_stored && !shown.contains_key(id))
             .count() as u64;
         self.messages.retain(|id, _| shown.contains_key(id));
+        for (_, promise) in
+            self.messages.iter_mut().filter(|(id, _)| shown[id].state == State::Cancelled)
+        {
+            promise.may_be_cancelled = true;
+            promise.may_be_finished_since.get_or_insert(Duration::ZERO);
+        }
         self.cancelling.clear();
         self.old_seqs = self.seqs.last_key_value().map_or(Seq::MIN, |(seq, _)| *seq);
         Ok(())

@@ -76,11 +76,15 @@ impl Rig {
         self.disk.cut_power();
     }
 
+    pub fn is_open(&self) -> bool {
+        self.engine.is_some()
+    }
+
     fn engine(&mut self) -> &mut Engine {
         self.engine.as_mut().expect("the bus is open")
     }
 
-    /// Opens a session for an agent, which has yet to register.
+    /// Opens a session for an agent, which has yet to register. The one named `admin` is one.
     pub fn session(
         &mut self,
         namespace: &str,
@@ -94,6 +98,7 @@ impl Rig {
             Arc::new(Caller {
                 namespace: namespace.into(),
                 agent: Some(agent.into()),
+                is_admin: agent == "admin",
                 session: Some(session),
             }),
             pushes,

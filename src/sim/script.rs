@@ -13,7 +13,9 @@ use tokio::sync::mpsc;
 use super::rig::Rig;
 use crate::broker::Push;
 use crate::engine::{Clock, PendingReply};
-use crate::message::{Caller, Command, LeaseId, Location, Reply, Settings, Time, from_json};
+use crate::message::{
+    Caller, Command, LeaseId, Location, Message, Reply, Settings, Time, from_json,
+};
 
 pub(super) fn check(story: &str) {
     Script::new().run(story);
@@ -26,6 +28,10 @@ pub(super) struct Script {
     /// Each agent's latest lease on each message.
     leases: BTreeMap<(String, String), LeaseId>,
     awaited: Vec<(String, PendingReply)>,
+    /// The last delivery of each message.
+    pub delivered: BTreeMap<String, Message>,
+    /// In full, if the last action was refused.
+    pub last_error: String,
 }
 
 impl Script {
@@ -36,6 +42,8 @@ impl Script {
             sessions: BTreeMap::new(),
             leases: BTreeMap::new(),
             awaited: Vec::new(),
+            delivered: BTreeMap::new(),
+            last_error: String::new(),
         }
     }
 
@@ -73,6 +81,7 @@ impl Script {
         if !std::mem::replace(&mut self.is_open, true) {
             self.rig.open().unwrap();
         }
+        self.last_error.clear();
         let (words, fields): (Vec<&str>, Vec<&str>) =
             action.split_whitespace().partition(|word| !word.contains('='));
         let mut fields: Map<String, Value> =
@@ -132,6 +141,11 @@ impl Script {
         self.listen()
     }
 
+    /// How many calls are still waiting.
+    pub fn unanswered(&self) -> usize {
+        self.awaited.len()
+    }
+
     fn field(&self, field: &str) -> (String, Value) {
         let (name, text) = field.split_once('=').unwrap();
         let list = || text.split(',').collect::<Vec<_>>();
@@ -158,7 +172,7 @@ impl Script {
                     json!({"conversation_id": conversation, "snapshot_version": version}),
                 )
             }
-            "send" => {
+            "send" if !text.starts_with('[') => {
                 let parts = text.split(',').map(|part| part.split_once(':').unwrap());
                 (name, parts.map(|(id, to)| json!({"id": id, "target": target(to)})).collect())
             }
@@ -215,6 +229,9 @@ impl Script {
         let mut said = Vec::new();
         self.awaited.retain_mut(|(label, awaited)| {
             let Some(answer) = awaited.try_take() else { return true };
+            if let Err(error) = &answer {
+                self.last_error = error.to_string();
+            }
             said.extend(answer.map_or_else(
                 |error| Some(format!("{label} {}", error.code())),
                 |reply| describe(label, reply),
@@ -228,13 +245,18 @@ impl Script {
                         let message = parcel.open();
                         // The bus's own messages have ids that no story could know.
                         let is_generated = uuid::Uuid::parse_str(&message.id).is_ok();
-                        let parent = message.parent_id.as_deref().unwrap_or_default();
+                        let parent = message
+                            .parent_id
+                            .as_deref()
+                            .filter(|id| uuid::Uuid::parse_str(id).is_err())
+                            .unwrap_or_default();
                         let id = if is_generated {
                             format!("{parent}.{}", message.kind)
                         } else {
                             message.id.clone()
                         };
                         self.leases.insert((agent.clone(), id.clone()), lease);
+                        self.delivered.insert(id.clone(), message);
                         format!(
                             "deliver {id} {agent}{}",
                             if attempt > 1 { format!(" attempt={attempt}") } else { String::new() }
@@ -299,6 +321,12 @@ fn describe(label: &str, reply: Reply) -> Option<String> {
             )
             .filter(|text| !text.is_empty())
         }
+        Reply::Agents(agents) => words(
+            agents
+                .iter()
+                .map(|agent| Some(format!("{}:{}", agent.registration.agent_id, agent.lifecycle))),
+        ),
+        Reply::Part(part) => String::from_utf8(part.data.0).ok(),
         other => Some(json!(other).to_string()),
     }
 }

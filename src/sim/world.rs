@@ -8,15 +8,17 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::disk::{Mishap, SimDisk};
-use super::model::{Checked, Completion, Model, Shown, require};
+use super::model::{Checked, Completion, Model, SCOPE, Shown, require};
 use super::rig::Rig;
 use super::{CRASHES_PER_RUN, Tally};
 use crate::broker::Push;
 use crate::disk::Disk;
 use crate::engine::{Lane, PendingReply};
+use crate::log::{Recovery, Segments, Stop};
 use crate::message::{
-    Ack, Caller, Command, ContextChange, Error, Failure, Json, LeaseId, Location, Message,
-    Registration, Reply, Report, Selection, Seq, State,
+    Ack, Attachment, Caller, Command, ContextChange, Control, Data, Error, Failure, Json, LeaseId,
+    Location, Message, Registration, Reply, Report, Scope, Selection, Seq, State, Target,
+    TargetKind,
 };
 use crate::upkeep::{copy_log, verify_disk};
 
@@ -48,6 +50,9 @@ enum Promised {
     Nothing,
     Stored,
     Completed(String, Json),
+    Switched(&'static str, u64),
+    /// A piece of an artifact with this content, which is now to be named.
+    Uploaded(String),
 }
 
 impl World {
@@ -58,7 +63,8 @@ impl World {
         rig.settings.max_retries = random.u32(1..6);
         rig.settings.checkpoint_bytes = random.u64(2_000..30_000);
         let mut model = Model::default();
-        model.retention = rig.settings.retention;
+        (model.retention, model.lapses_after) = (rig.settings.retention, rig.settings.retention);
+        model.renewed.insert("subscription".into(), Duration::ZERO);
         if random.u8(..5) == 0 {
             (rig.settings.max_log_bytes, model.retention) =
                 (Some(random.u64(10_000..60_000)), Duration::ZERO);
@@ -133,6 +139,7 @@ impl World {
         }
         self.rig.disk.set_capacity(u64::MAX);
         self.rig.open().map_err(|error| format!("a crash left the bus unable to open: {error}"))?;
+        self.check_tail()?;
         self.check()?;
         if self.one_in(20) {
             self.check_backup()?;
@@ -147,8 +154,10 @@ impl World {
         for (place, (name, location)) in AGENTS.into_iter().enumerate() {
             // Local agents died with the bus; their stale calls must be refused all the same.
             let held = old.get(place).cloned().unwrap_or_default();
-            let mut registration =
-                Registration::new(name).capability("work").concurrency(self.random.u32(1..5));
+            let mut registration = Registration::new(name)
+                .capability("work")
+                .role("worker")
+                .concurrency(self.random.u32(1..5));
             registration.location = location;
             registration.leases = held.iter().map(|(lease, _)| *lease).collect();
             let (caller, pushes) = self.rig.session("default", name);
@@ -169,7 +178,8 @@ impl World {
             match self.random.u8(..20) {
                 0..6 => self.publish(),
                 6..12 => self.answer(false),
-                12 => self.intervene(),
+                12 if self.one_in(2) => self.intervene(),
+                12 => self.switch(),
                 13 => self.pass_time(),
                 14..16 => {
                     self.rig.crew.run_one(Lane::ALL[self.random.usize(..Lane::ALL.len())]);
@@ -192,10 +202,20 @@ impl World {
             std::iter::repeat_with(|| self.random.alphabetic()).take(length).collect();
         let mut message =
             Message::to("work", json!(text)).with_id(format!("{parent}m{:05}.", self.serial));
-        match self.random.u8(..if self.is_uniform { 1 } else { 8 }) {
+        match self.random.u8(..if self.is_uniform { 1 } else { 12 }) {
             1 | 2 => message = message.in_conversation(CONVERSATIONS[self.random.usize(..2)]),
             3 => message.order_key = Some("key".into()),
             4 => message.priority = Some(self.random.u8(..10)),
+            5 if parent.is_empty() => message.target = Target::topic("news"),
+            6 if parent.is_empty() => {
+                message.target = Target::list([Target::agent("inside"), Target::role("worker")])
+            }
+            7 if parent.is_empty() => {
+                (message.target, message.scope_id) = (Target::role("worker"), Some(SCOPE.into()))
+            }
+            8 => message
+                .after
+                .extend(self.model.any_id(&mut self.random).map(|earlier| earlier.id.clone())),
             _ => {}
         }
         message
@@ -233,7 +253,15 @@ impl World {
     fn complete(&mut self, agent: usize, lease: LeaseId, message: &Message, is_last: bool) {
         self.serial += 1;
         let result = Json::from(json!(self.serial));
-        let count = if is_last || !self.one_in(4) { 0 } else { self.random.usize(1..3) };
+        let count = if is_last
+            || !message.id.starts_with('m')
+            || message.scope_id.is_some()
+            || !self.one_in(4)
+        {
+            0
+        } else {
+            self.random.usize(1..3)
+        };
         let send: Vec<Message> = (0..count).map(|_| self.message(&message.id)).collect();
         let adds_to = message.context_ref.as_ref().map(|context| context.conversation_id.clone());
         let context = adds_to.as_ref().map(|_| ContextChange::Append(json!([result]).into()));
@@ -251,12 +279,13 @@ impl World {
 
     /// What an operator does.
     fn intervene(&mut self) {
-        let Some(id) = self.model.any_id(&mut self.random).map(|message| message.id.clone()) else {
+        let Some(Message { id, target, .. }) = self.model.any_id(&mut self.random).cloned() else {
             return;
         };
+        let is_plain = target.kind == TargetKind::Capability;
         let command = match self.random.u8(..8) {
             0 => Command::Purge {},
-            1 => {
+            1 if is_plain => {
                 self.model.sent_cancel(&id, true);
                 Command::Forget { ids: vec![id], conversation_id: None }
             }
@@ -268,6 +297,62 @@ impl World {
             _ => Command::Redrive { id },
         };
         self.call(None, Promised::Nothing, command);
+    }
+
+    /// Changes some of the state that a team keeps around its messages.
+    fn switch(&mut self) {
+        let is_on = !self.one_in(3);
+        let (switch, value, agent, command) = match self.random.u8(..4) {
+            0 => {
+                let action = if is_on { Control::Resume } else { Control::Pause };
+                (
+                    "pause",
+                    (!is_on).then(String::new),
+                    None,
+                    Command::Control { action, target: Target::capability("work") },
+                )
+            }
+            1 if is_on => (
+                SCOPE,
+                Some(String::new()),
+                None,
+                Command::OpenScope(Box::new(Scope::new(SCOPE).member("child"))),
+            ),
+            1 => {
+                self.model.sent_cancel(SCOPE, false);
+                (SCOPE, None, None, Command::CloseScope { scope_id: SCOPE.into() })
+            }
+            2 if is_on => (
+                "subscription",
+                Some(String::new()),
+                Some(0),
+                Command::Subscribe { pattern: "news".into() },
+            ),
+            2 => ("subscription", None, Some(0), Command::Unsubscribe { pattern: "news".into() }),
+            _ => {
+                let content = self.random.u8(..4).to_string().repeat(900);
+                return self.call(
+                    None,
+                    Promised::Uploaded(content.clone()),
+                    Command::PutPart { data: Data(content.into()) },
+                );
+            }
+        };
+        self.flip(switch, value, agent, command);
+    }
+
+    /// One call at a time for each switch, since a full disk lets some kinds overtake others.
+    fn flip(
+        &mut self,
+        switch: &'static str,
+        value: Option<String>,
+        agent: Option<usize>,
+        command: Command,
+    ) {
+        if !self.calls.iter().any(|(promised, _)| matches!(promised, Promised::Switched(pending, _) if *pending == switch)) {
+            let number = self.model.switches.sent(switch, value);
+            self.call(agent, Promised::Switched(switch, number), command);
+        }
     }
 
     fn pass_time(&mut self) {
@@ -299,6 +384,7 @@ impl World {
                 }
             }
         }
+        let mut uploads = Vec::new();
         for (promised, mut pending) in std::mem::take(&mut self.calls) {
             let Some(answer) = pending.try_take() else {
                 self.calls.push((promised, pending));
@@ -311,6 +397,12 @@ impl World {
                     self.model.stored(&receipt.id, receipt.seq)?
                 }
                 (Promised::Completed(id, result), Ok(_)) => self.model.completed(&id, &result)?,
+                (Promised::Switched(switch, number), Ok(_)) => {
+                    self.model.switches.confirmed(switch, number)
+                }
+                (Promised::Uploaded(content), Ok(Reply::Token(token))) => {
+                    uploads.push((content, token))
+                }
                 (_, Err(Error::DiskFull)) => self.tally.disk_full += 1,
                 (_, Err(Error::OutcomeUnknown(cause) | Error::Stopped(cause))) => {
                     require!(
@@ -324,12 +416,39 @@ impl World {
                 _ => {}
             }
         }
+        for (content, token) in
+            uploads.into_iter().filter(|_| self.rig.is_open()).collect::<Vec<_>>()
+        {
+            self.model.renewed.entry("artifact".into()).or_insert(self.model.age);
+            self.flip(
+                "artifact",
+                Some(content),
+                None,
+                Command::PutArtifact { artifact: "notes".into(), parts: vec![token] },
+            );
+        }
         Ok(())
     }
 
     fn check(&mut self) -> Checked<Vec<Report>> {
         let shown = everything(&mut self.rig)?;
         self.model.check(&shown).map(|()| shown.reports)
+    }
+
+    /// What a crash tore must be gone from the disk. Left there, it could line up behind a later
+    /// frame, and be taken for its successor.
+    fn check_tail(&self) -> Checked {
+        let is_clean = || {
+            let segments = Arc::new(Segments::survey(Arc::new(self.rig.disk.clone()), 0)?.0);
+            let mut walk = Recovery::new(&segments, None, 0)?;
+            while walk.next_frame()?.is_some() {}
+            walk.examine().map(|stop| matches!(stop, Stop::End))
+        };
+        require!(
+            is_clean().map_err(|error| error.to_string())?,
+            "recovery left unconfirmed bytes past the log's end"
+        );
+        Ok(())
     }
 
     /// A copy of the running bus opens, and keeps every promise that the bus has made.
@@ -349,6 +468,12 @@ impl World {
 
     /// Once the faults stop, all work ends, and the directory passes `verify`.
     fn finish(&mut self) -> Checked {
+        self.flip(
+            "pause",
+            None,
+            None,
+            Command::Control { action: Control::Resume, target: Target::capability("work") },
+        );
         for _ in 0..300 {
             while self.agents.iter().any(|worker| !worker.held.is_empty()) {
                 self.answer(true);
@@ -364,7 +489,16 @@ impl World {
                 return verified(&self.rig.disk, &self.rig.settings);
             }
             for dead in reports.into_iter().filter(|report| report.state == State::Dead) {
-                self.call(None, Promised::Nothing, Command::Redrive { id: dead.message.id });
+                // Its scope may have closed.
+                let (is_scoped, id) = (dead.message.scope_id.is_some(), dead.message.id);
+                if is_scoped {
+                    self.model.sent_cancel(&id, false);
+                }
+                self.call(
+                    None,
+                    Promised::Nothing,
+                    if is_scoped { Command::Discard { id } } else { Command::Redrive { id } },
+                );
             }
         }
         Err("work is still unfinished 20 minutes after the last fault".into())
@@ -398,5 +532,27 @@ fn everything(rig: &mut Rig) -> Checked<Shown> {
         contexts.insert(conversation.to_owned(), context.state.items().unwrap_or_default());
     }
     let Reply::Status(status) = ask(Command::Status {})? else { unreachable!() };
-    Ok(Shown { reports, counts: status.messages, contexts })
+    let (Reply::Scopes(scopes), Reply::Agents(agents)) =
+        (ask(Command::Scopes {})?, ask(Command::Agents { offering: None })?)
+    else {
+        unreachable!()
+    };
+    let on = [
+        ("pause", status.problems.iter().any(|problem| problem.ends_with("is paused"))),
+        (SCOPE, scopes.iter().any(|scope| scope.members.contains(&"child".into()))),
+        ("subscription", agents.iter().any(|agent| !agent.registration.subscriptions.is_empty())),
+    ];
+    let mut switches: BTreeMap<_, _> = on
+        .into_iter()
+        .filter(|(_, is_on)| *is_on)
+        .map(|(switch, _)| (switch.into(), String::new()))
+        .collect();
+    match rig.call(Command::ReadArtifact { artifact: Attachment::new("notes"), part: 0 }) {
+        Ok(Reply::Part(part)) => {
+            drop(switches.insert("artifact".into(), String::from_utf8_lossy(&part.data.0).into()))
+        }
+        Err(Error::NotFound(what)) if what.starts_with("artifact") => {}
+        other => return Err(format!("the artifact cannot be read: {other:?}")),
+    }
+    Ok(Shown { reports, counts: status.messages, contexts, switches })
 }

@@ -3,8 +3,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Extent;
-use crate::message::{AttemptOutcome, Key, LeaseId, Name, Seq, State, Target, Time};
+use super::{Extent, Route, Shared};
+use crate::message::{AttemptOutcome, Key, LeaseId, Name, Seq, State, Time};
 
 /// All that the broker knows of one message. Its content stays in the log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,13 +21,6 @@ pub(crate) struct Entry {
     pub spent: u32,
     pub terms: Box<[Term]>,
     pub attempts: Vec<Attempt>,
-}
-
-/// What decides who may take a message. Messages share these.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Route {
-    pub namespace: Name,
-    pub target: Target,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,7 +46,7 @@ pub(crate) enum Ending {
     Cancelled,
 }
 
-/// Something that is true of some messages only. An entry has at most one of each kind.
+/// Something that is true of some messages only. Only `After` and `Attaches` repeat.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Term {
     /// `root` is the oldest ancestor, `hops` generations up.
@@ -83,6 +76,18 @@ pub(crate) enum Term {
     /// Its next attempt runs with nothing else in the process.
     Alone,
     OutageSince(Time),
+    /// It waits for the message with this id to end.
+    After(Key),
+    Attaches(Key),
+    /// Its payload and `meta` are those of the message with this id.
+    CopyOf(Key),
+    /// Every receiver has its copy. `After` now names those that it waits for.
+    Spread,
+    /// A `control_signal`, which goes ahead of all else.
+    IsControl,
+    /// The bus sent it, or an ancestor of it, to tell admins of something. Its own troubles are not
+    /// told of in turn, or they would never end.
+    IsNotice,
 }
 
 /// A context version, and the last whole state at or before it. Those between are additions.
@@ -152,6 +157,32 @@ impl Entry {
 
     pub fn pin(&self) -> Option<Pin> {
         term!(self, Term::Pinned(pin) => pin)
+    }
+
+    pub fn after(&self) -> impl Iterator<Item = Key> {
+        self.terms
+            .iter()
+            .filter_map(|term| if let Term::After(id) = term { Some(*id) } else { None })
+    }
+
+    pub fn is_redriven(&self) -> bool {
+        term!(self, Term::Redriven { .. } => ()).is_some()
+    }
+
+    pub fn copy_of(&self) -> Option<Key> {
+        term!(self, Term::CopyOf(id) => id)
+    }
+
+    /// What it needs for as long as it is kept.
+    pub fn uses(&self) -> impl Iterator<Item = Shared> {
+        self.terms.iter().filter_map(|term| match *term {
+            Term::Pinned(Pin { version: 1.., base }) => {
+                Some(Shared::Context(self.conversation()?, base))
+            }
+            Term::After(id) | Term::CopyOf(id) => Some(Shared::Message(id)),
+            Term::Attaches(blob) => Some(Shared::Blob(blob)),
+            _ => None,
+        })
     }
 
     pub fn outage_since(&self) -> Option<Time> {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Contents, Entry, encode_into};
-use crate::message::{ContextRef, Json, Message, Result, Seq, Target, kind};
+use crate::message::{Attachment, ContextRef, Json, Message, Result, Seq, Target, kind};
 
 const POOL_BYTES: usize = 64 << 10;
 
@@ -34,6 +34,11 @@ enum Field<'a> {
     Conversation(&'a str),
     Tag(&'a str, &'a str),
     Meta(&'a str),
+    After(&'a str),
+    Scope(&'a str),
+    Access(&'a str),
+    /// The reference, the version and the size.
+    Attachment(&'a str, Option<&'a str>, Option<u64>),
 }
 
 impl Message {
@@ -50,10 +55,24 @@ impl Message {
             self.order_key.as_deref().map(Field::OrderKey),
             self.reply_to.as_ref().map(|target| Field::ReplyTo(Cow::Borrowed(target))),
             self.context_ref.as_ref().map(|context| Field::Conversation(&context.conversation_id)),
+            self.scope_id.as_deref().map(Field::Scope),
             self.meta.as_ref().map(|meta| Field::Meta(meta.as_str())),
         ];
         let tags = self.tags.iter().map(|(name, value)| Field::Tag(name, value));
-        let fields = optional.into_iter().flatten().chain(tags).collect();
+        let after = self.after.iter().map(|id| Field::After(id));
+        let access = self.access_scope.iter().map(|name| Field::Access(name));
+        let attachments = self
+            .attachments
+            .iter()
+            .map(|it| Field::Attachment(&it.reference, it.version.as_deref(), it.bytes));
+        let fields = optional
+            .into_iter()
+            .flatten()
+            .chain(tags)
+            .chain(after)
+            .chain(access)
+            .chain(attachments)
+            .collect();
         encode_into(
             &Envelope {
                 id: &self.id,
@@ -100,6 +119,16 @@ impl Message {
                         Some(ContextRef { conversation_id: id.into(), snapshot_version });
                 }
                 Field::Tag(name, value) => drop(message.tags.insert(name.into(), value.into())),
+                Field::After(id) => message.after.push(id.into()),
+                Field::Scope(id) => message.scope_id = Some(id.into()),
+                Field::Access(name) => message.access_scope.push(name.into()),
+                Field::Attachment(reference, version, bytes) => {
+                    message.attachments.push(Attachment {
+                        reference: reference.into(),
+                        version: version.map(Into::into),
+                        bytes,
+                    });
+                }
                 Field::Meta(text) => message.meta = Some(Json::from_stored(text)),
             }
         }
@@ -110,25 +139,33 @@ impl Message {
 
 /// The parts of a message that its entry holds, and its envelope does not.
 #[derive(Clone, Copy)]
-struct Stamp {
+pub(crate) struct Stamp {
     seq: Seq,
     priority: u8,
     snapshot_version: Option<u64>,
 }
 
-/// A message on its way to an agent. It is decoded on the agent's thread, not the engine's.
-pub(crate) struct Parcel {
-    stamp: Stamp,
-    envelope: Bytes,
+/// A message on its way to an agent.
+pub(crate) enum Parcel {
+    /// It is decoded on the agent's thread, not the engine's.
+    Sealed(Stamp, Bytes),
+    /// It had to be put together from several records.
+    Open(Box<Message>),
 }
 
 impl Parcel {
     pub fn open(self) -> Message {
-        Message::decode(self.stamp, &self.envelope).expect("the envelope passed its checksum")
+        match self {
+            Self::Sealed(stamp, envelope) => {
+                Message::decode(stamp, &envelope).expect("the envelope passed its checksum")
+            }
+            Self::Open(message) => *message,
+        }
     }
 }
 
 impl Entry {
+    /// What its own record holds. [`Joined`](super::Joined) adds what lies in others.
     pub fn message(&self, contents: &dyn Contents) -> Result<Message> {
         Message::decode(self.stamp(), &contents.bytes(self.envelope)?)
             .ok_or_else(|| contents.damaged(self.envelope))
@@ -138,13 +175,13 @@ impl Entry {
     pub fn parcel(&self, contents: &dyn Contents, pool: &mut BytesMut) -> Result<Parcel> {
         let bytes = contents.bytes(self.envelope)?;
         if bytes.len() > POOL_BYTES {
-            return Ok(Parcel { stamp: self.stamp(), envelope: bytes.into_owned().into() });
+            return Ok(Parcel::Sealed(self.stamp(), bytes.into_owned().into()));
         }
         if pool.capacity() < bytes.len() && !pool.try_reclaim(bytes.len()) {
             *pool = BytesMut::with_capacity(POOL_BYTES);
         }
         pool.extend_from_slice(&bytes);
-        Ok(Parcel { stamp: self.stamp(), envelope: pool.split().freeze() })
+        Ok(Parcel::Sealed(self.stamp(), pool.split().freeze()))
     }
 
     fn stamp(&self) -> Stamp {

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Ending, Entry, Extent, Fact, FactKey, Pin, Snapshot};
+use super::{Ending, Entry, Extent, Fact, FactKey, Pin, Shared, Snapshot};
 use crate::message::{Ack, AttemptOutcome, Key, Name, Seq, Time};
 
 /// Something that happened. Events are outcomes, not commands: applying one decides nothing, so a
@@ -64,6 +64,7 @@ pub(crate) enum Event {
     Forgotten {
         seq: Seq,
         how: Ending,
+        namespace: Name,
     },
     /// These versions leave history, and with `is_whole` the conversation starts afresh.
     ContextForgotten {
@@ -71,13 +72,25 @@ pub(crate) enum Event {
         versions: Vec<u64>,
         is_whole: bool,
     },
-    /// Nothing before the totals' `log_start` is needed any more. They are whole, since the events
-    /// that they were counted from are about to go.
-    Trimmed(Totals),
+    /// Nothing before the totals' `log_start` is needed any more. Totals and counts are whole, since
+    /// the events that they came from are about to go.
+    Trimmed(Totals, Vec<Finished>),
     /// All before this address is to leave the disk, whatever its age.
     Purging {
         through: u64,
     },
+    /// A topic, scope or list has made all its copies, and now waits for these.
+    Spread {
+        seq: Seq,
+        awaited: Vec<Key>,
+    },
+    ChunkStored {
+        chunk: Key,
+        content: Extent,
+    },
+    ChunkForgotten(Key),
+    /// Something that messages shared is gone, so when it was last used no longer matters.
+    Unshared(Shared),
 }
 
 impl Event {
@@ -91,6 +104,7 @@ impl Event {
             | Self::AttemptEnded { seq, .. }
             | Self::Requeued { seq, .. }
             | Self::Ended { seq, .. }
+            | Self::Spread { seq, .. }
             | Self::Redriven { seq, .. } => Some(seq),
             _ => None,
         }
@@ -103,6 +117,7 @@ impl Event {
             Self::Progressed { note: extent, .. }
             | Self::AttemptEnded { failure: Some(extent), .. }
             | Self::Ended { outcome: extent, .. }
+            | Self::ChunkStored { content: extent, .. }
             | Self::ContextWritten { snapshot: Snapshot { content: extent, .. }, .. } => {
                 (None, Some(extent))
             }
@@ -123,10 +138,16 @@ impl Event {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Totals {
     pub last_seq: Seq,
-    pub done: u64,
-    pub cancelled: u64,
     pub skew_micros: i64,
     /// Where the needed part of the log starts. Zero until the first trim.
     pub log_start: u64,
     pub purge_through: u64,
+}
+
+/// How many finished messages history holds of one namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Finished {
+    pub namespace: Name,
+    pub done: u64,
+    pub cancelled: u64,
 }

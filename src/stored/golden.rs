@@ -9,7 +9,8 @@ use serde::de::DeserializeOwned;
 
 use super::*;
 use crate::message::{
-    Ack, AgentStatus, AttemptOutcome, Fault, Json, Key, Lifecycle, Message, Seq, Target, Time,
+    Ack, AgentStatus, AttemptOutcome, Fault, Json, Key, Lifecycle, Message, Name, Seq, Target,
+    TargetKind, Time,
 };
 
 const KEY: Key = Key([0xab; 16]);
@@ -65,7 +66,12 @@ fn entry() -> Entry {
         progress: None,
         calls: vec![Seq(8)],
     };
-    let route = Route { namespace: "team".into(), target: Target::capability("write") }.into();
+    let route = Route {
+        namespace: "team".into(),
+        target: Target::capability("write").with_label("pool", "gpu").in_namespace("tools"),
+        guard: Guard(vec![Rule::Admin]),
+    }
+    .into();
     let terms = [Term::Alone].into();
     Entry {
         seq: SEQ,
@@ -90,6 +96,7 @@ fn samples() -> Samples {
             name: "writer".into(),
             registration: "{}".into(),
             is_remote: true,
+            is_admin: false,
             offline_since: Some(TIME),
         },
     );
@@ -112,17 +119,17 @@ fn samples() -> Samples {
             Event::Noted(fact.clone()),
             Event::Retracted(fact.key()),
             Event::ClockMoved { skew_micros: -5 },
-            Event::Forgotten { seq, how: Ending::Cancelled },
+            Event::Forgotten { seq, how: Ending::Cancelled, namespace: "team".into() },
             Event::ContextForgotten { conversation: KEY, versions: vec![2, 3], is_whole: true },
-            Event::Trimmed(Totals {
-                last_seq: SEQ,
-                done: 1,
-                cancelled: 2,
-                skew_micros: 3,
-                log_start: 4,
-                purge_through: 5,
-            }),
+            Event::Trimmed(
+                Totals { last_seq: SEQ, skew_micros: 3, log_start: 4, purge_through: 5 },
+                vec![Finished { namespace: "team".into(), done: 1, cancelled: 2 }],
+            ),
             Event::Purging { through: 4096 },
+            Event::Spread { seq, awaited: vec![KEY] },
+            Event::ChunkStored { chunk: KEY, content: EXTENT },
+            Event::ChunkForgotten(KEY),
+            Event::Unshared(Shared::Blob(KEY)),
         ],
     );
     samples.add(
@@ -142,6 +149,12 @@ fn samples() -> Samples {
             Term::Redriven { at: TIME, turn: Seq(9) },
             Term::Alone,
             Term::OutageSince(TIME),
+            Term::After(KEY),
+            Term::Attaches(KEY),
+            Term::CopyOf(KEY),
+            Term::Spread,
+            Term::IsControl,
+            Term::IsNotice,
         ],
     );
     samples.add(
@@ -162,16 +175,72 @@ fn samples() -> Samples {
             [Done, Failed, Timeout, Crashed, Unavailable, Released, StaleContext, Cancelled],
         );
     }
-    samples.add("target", [Target::agent("a").kind, Target::capability("c").kind]);
-    samples.add("fact-key", [fact.key(), cancelling.key()]);
-    samples.add("fact", [fact, cancelling]);
+    {
+        use TargetKind::*;
+        samples.add("target", [Agent, Capability, Role, Topic, Scope, List]);
+    }
+    let (namespace, name, guard) =
+        (Name::from("team"), Name::from("writer"), Guard(vec![Rule::Author(KEY)]));
+    let (parent, owner, default_answer) = (Some(KEY), Some(name.clone()), Some("1".into()));
+    let facts = [
+        fact,
+        cancelling,
+        Fact::Scope(ScopeRecord {
+            key: KEY,
+            namespace: namespace.clone(),
+            id: "s".into(),
+            parent,
+            owner,
+            max_round_trips: Some(4),
+            default_answer,
+        }),
+        Fact::InScope(KEY, Belonging::Subscope(KEY)),
+        Fact::Trips { scope: KEY, from: KEY, to: name.clone(), count: 2 },
+        Fact::Subscription {
+            namespace: namespace.clone(),
+            agent: name.clone(),
+            pattern: "a.*".into(),
+        },
+        Fact::Hold(
+            Addressee { namespace, kind: TargetKind::Role, name: name.clone() },
+            HoldMode::Draining,
+        ),
+        Fact::ContextGuard(KEY, guard.clone()),
+        Fact::Artifact { name: KEY, blob: KEY },
+        Fact::Blob(Blob { key: KEY, name: KEY, bytes: 9, chunks: vec![KEY], guard, written: TIME }),
+    ];
+    samples.add("fact-key", facts.iter().map(Fact::key));
+    samples.add("fact", facts);
+    samples.add(
+        "belonging",
+        [Belonging::Member(name), Belonging::Subscope(KEY), Belonging::Artifact(KEY)],
+    );
+    samples.add("hold", [HoldMode::Paused, HoldMode::Draining, HoldMode::Terminated]);
+    samples.add("shared", [Shared::Context(KEY, 2), Shared::Message(KEY), Shared::Blob(KEY)]);
+    samples.add(
+        "rule",
+        [
+            Rule::Author(KEY),
+            Rule::Scope(KEY),
+            Rule::Access(vec!["hr".into()]),
+            Rule::Private(vec!["hr".into()]),
+            Rule::Admin,
+        ],
+    );
     samples.add(
         "cancellation",
-        [Cancellation::Tree { root: Seq(1), top: SEQ }, Cancellation::Trace(KEY)],
+        [
+            Cancellation::Tree { root: Seq(1), top: SEQ },
+            Cancellation::Trace(KEY),
+            Cancellation::Scope(KEY),
+            Cancellation::Addressee { key: KEY, only_copies: true },
+        ],
     );
 
     let message: Message = serde_json::from_str(
-        r#"{"id":"m1","type":"tool_call","target":{"type":"agent","name":"w"},"source":"s","trace_id":"t","parent_id":"p",
+        r#"{"id":"m1","type":"tool_call","target":[{"type":"agent","name":"w"}],
+            "after":["a"],"scope_id":"s","access_scope":["hr"],"attachments":[{"ref":"r","version":"v","bytes":9}],
+            "source":"s","trace_id":"t","parent_id":"p",
             "ttl_seconds":1.5,"max_retries":2,"deliver_at":"2030-01-01T00:00:00Z","expires_at":"2031-01-01T00:00:00Z",
             "order_key":"k","reply_to":{"type":"capability","name":"r"},"context_ref":{"conversation_id":"c"},
             "tags":{"env":"prod"},"meta":[1.0],"payload":{"z":1,"a":2}}"#,
@@ -188,6 +257,7 @@ fn samples() -> Samples {
         max_concurrency: 3,
         version: None,
         state: None,
+        missed_heartbeats: 0,
     };
     samples.0.extend([
         ("body-with-envelope".into(), body),

@@ -8,17 +8,23 @@ mod body;
 mod entry;
 mod envelope;
 mod event;
+mod fact;
 #[cfg(test)]
 mod golden;
+mod route;
 mod row;
 mod view;
 
 pub(crate) use body::{Body, Contents, Extent};
-pub(crate) use entry::{Attempt, Ending, Entry, Phase, Pin, Route, Term};
+pub(crate) use entry::{Attempt, Ending, Entry, Phase, Pin, Term};
 pub(crate) use envelope::Parcel;
-pub(crate) use event::{Event, Totals};
-pub(crate) use row::{AgentRecord, Cancellation, Fact, FactKey, Row, RowKey, Snapshot};
-pub(crate) use view::{ContextChain, FailureNote};
+pub(crate) use event::{Event, Finished, Totals};
+pub(crate) use fact::{
+    Addressee, AgentRecord, Belonging, Blob, Cancellation, Fact, FactKey, HoldMode, ScopeRecord,
+};
+pub(crate) use route::{Guard, Route, Rule};
+pub(crate) use row::{Row, RowKey, Shared, Snapshot};
+pub(crate) use view::{ContextChain, FailureNote, Joined, outcomes};
 
 /// Appends a value's encoding.
 pub(crate) fn encode_into(value: &impl serde::Serialize, out: &mut Vec<u8>) {

@@ -1,9 +1,9 @@
-//! Stored state other than messages.
+//! The index's rows, other than messages.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Extent, Pin};
-use crate::message::{Key, Name, Seq, Time};
+use super::{Extent, Fact, FactKey, Pin};
+use crate::message::{Key, Time};
 
 /// Names a row of the index. Only facts are also held in memory.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -12,8 +12,8 @@ pub(crate) enum RowKey {
     Fact(FactKey),
     LatestSnapshot(Key),
     Snapshot(Key, u64),
-    /// By conversation and base version.
-    LastUsed(Key, u64),
+    LastUsed(Shared),
+    Chunk(Key),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,8 +21,19 @@ pub(crate) enum Row {
     /// With the address of the frame body that noted it.
     Fact(Fact, u64),
     Snapshot(Snapshot),
-    /// When a run of versions was last added to, or a message that pinned one of them finished.
+    /// When it was last added to, or a message that used it finished.
     LastUsed(Time),
+    Chunk(Extent),
+}
+
+/// Something that messages use, and that must last as long as they do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Shared {
+    /// A conversation's whole state at this version, with the additions to it.
+    Context(Key, u64),
+    /// Another message, for its payload or its outcome.
+    Message(Key),
+    Blob(Key),
 }
 
 /// One version of a conversation's state.
@@ -33,52 +44,4 @@ pub(crate) struct Snapshot {
     pub content: Extent,
     /// The state's first byte, which says what can be added to it.
     pub shape: u8,
-}
-
-/// A small piece of durable state. A later fact with the same key replaces it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Fact {
-    Agent(AgentRecord),
-    /// Messages from `since` on were published after the cancellation began.
-    Cancelling {
-        what: Cancellation,
-        since: Seq,
-    },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum FactKey {
-    Agent { namespace: Name, name: Name },
-    Cancelling(Cancellation),
-}
-
-impl Fact {
-    pub fn key(&self) -> FactKey {
-        match self {
-            Self::Agent(agent) => {
-                FactKey::Agent { namespace: agent.namespace.clone(), name: agent.name.clone() }
-            }
-            Self::Cancelling { what, .. } => FactKey::Cancelling(*what),
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct AgentRecord {
-    pub namespace: Name,
-    pub name: Name,
-    /// Its registration, as JSON.
-    pub registration: String,
-    pub is_remote: bool,
-    pub offline_since: Option<Time>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Cancellation {
-    /// The message `top`, whose oldest ancestor is `root`, and its descendants.
-    Tree {
-        root: Seq,
-        top: Seq,
-    },
-    Trace(Key),
 }

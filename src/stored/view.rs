@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Attempt, Contents, Ending, Entry, Extent, Phase};
 use crate::message::{
-    AgentStatus, AttemptReport, Call, Context, Fault, Json, LeaseId, Message, Report, Result,
+    AgentStatus, AttemptReport, Call, Context, Fault, Json, LeaseId, Message, Outcome, Report,
+    Result, State,
 };
 
 /// The content that a failed attempt leaves, as JSON.
@@ -29,8 +30,7 @@ impl Entry {
         })
     }
 
-    pub fn report(&self, contents: &dyn Contents) -> Result<Report> {
-        let message = self.message(contents)?;
+    fn report(&self, message: Message, contents: &dyn Contents) -> Result<Report> {
         // All of a message's times are shown on the clock that it was published by.
         let skew =
             message.created_at.map_or(0, |created| created.as_microsecond() - self.published.0);
@@ -83,6 +83,71 @@ impl Entry {
         let handled_by = self.attempts.last().map(|attempt| attempt.agent.to_string());
         Ok(Call { id, kind: kind.into_owned(), source, target, handled_by, state: self.state() })
     }
+}
+
+/// An entry, with the others that hold parts of its message.
+pub(crate) struct Joined {
+    pub entry: Entry,
+    /// The message that it is a copy of.
+    pub original: Option<Entry>,
+    /// The messages in its `after`, once all have ended. `None` for one that has been erased.
+    pub awaited: Vec<Option<Entry>>,
+    /// The most that their results may add up to.
+    pub results_bytes: u64,
+}
+
+impl Joined {
+    pub fn message(&self, contents: &dyn Contents) -> Result<Message> {
+        let mut message = self.entry.message(contents)?;
+        if let Some(original) = &self.original {
+            Message { payload: message.payload, meta: message.meta, .. } =
+                original.message(contents)?;
+        }
+        message.outcomes = outcomes(
+            message.after.iter().cloned().zip(&self.awaited),
+            self.results_bytes,
+            contents,
+        )?;
+        Ok(message)
+    }
+
+    pub fn report(&self, contents: &dyn Contents) -> Result<Report> {
+        self.entry.report(self.message(contents)?, contents)
+    }
+
+    pub fn content_bytes(&mut self) -> u64 {
+        let others = self.original.iter_mut().chain(self.awaited.iter_mut().flatten());
+        others.chain([&mut self.entry]).map(Entry::content_bytes).sum()
+    }
+}
+
+/// How each of these messages ended, with as many results as fit in `room`.
+pub(crate) fn outcomes<'a>(
+    ended: impl Iterator<Item = (String, &'a Option<Entry>)>,
+    mut room: u64,
+    contents: &dyn Contents,
+) -> Result<Vec<Outcome>> {
+    let describe = |(id, entry): (String, &Option<Entry>)| {
+        let Some(entry @ Entry { phase: Phase::Ended { how, outcome, .. }, .. }) = entry else {
+            return Ok(Outcome {
+                id,
+                state: State::Cancelled,
+                result: None,
+                error: Some(Fault::new("erased", "the message was erased")),
+            });
+        };
+        let left = room.checked_sub(outcome.length.into());
+        room = left.unwrap_or(room);
+        let outcome =
+            if left.is_none() && *how == Ending::Done { None } else { entry.outcome(contents)? };
+        Ok(Outcome {
+            id,
+            state: entry.state(),
+            error: outcome.clone().and_then(Result::err),
+            result: outcome.and_then(Result::ok),
+        })
+    };
+    ended.map(describe).collect()
 }
 
 /// The content that makes up one context version: a whole state, then additions.

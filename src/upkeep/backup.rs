@@ -74,7 +74,7 @@ pub(crate) fn copy_log(
     let start = walk.position();
     let mut copy = LogCopy::create(destination, super::repair::new_salt(), start, settings)?;
     while let Some(frame) = walk.next_frame()? {
-        copy.push(frame.address, frame.body)?;
+        copy.keep(&frame)?;
     }
     // A frame that is intact on a second look was only being written, after the backup began.
     let has_caught_up = walk.position() >= segments.writable_end();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::broker::{Archive, Ledger};
 use crate::engine::lost_start;
 use crate::log::{Address, Frame, Recovery, Segments, Stop};
-use crate::message::{Damage, Message, Result, Seq, Time};
+use crate::message::{Damage, Message, Name, Result, Seq, Time};
 use crate::stored::{Body, Ending, Entry, Event, Phase, Row, RowKey, encode};
 
 #[derive(Default)]
@@ -33,18 +33,35 @@ pub(super) struct Census {
 /// What an index would hold, with each finished message as only a checksum.
 #[derive(Default)]
 pub(super) struct History {
-    pub finished: BTreeMap<Seq, (u32, bool)>,
+    pub finished: BTreeMap<Seq, Summary>,
+    /// Each name once, however many messages have it.
+    namespaces: BTreeSet<Name>,
     pub rows: BTreeMap<RowKey, Row>,
 }
 
-/// An entry's checksum, and whether it is done.
-pub(super) fn summary(entry: &Entry) -> (u32, bool) {
-    (crc32fast::hash(&encode(entry)), entry.ending() == Some(Ending::Done))
+pub(super) struct Summary {
+    pub checksum: u32,
+    pub is_done: bool,
+    pub namespace: Name,
+}
+
+pub(super) fn checksum(entry: &Entry) -> u32 {
+    crc32fast::hash(&encode(entry))
 }
 
 impl Archive for History {
     fn put_finished(&mut self, entry: &Entry) {
-        self.finished.insert(entry.seq, summary(entry));
+        let namespace =
+            self.namespaces.get(&entry.route.namespace).unwrap_or(&entry.route.namespace).clone();
+        self.namespaces.insert(namespace.clone());
+        self.finished.insert(
+            entry.seq,
+            Summary {
+                checksum: checksum(entry),
+                is_done: entry.ending() == Some(Ending::Done),
+                namespace,
+            },
+        );
     }
 
     fn forget_finished(&mut self, seq: Seq) {

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::census::Census;
+use super::census::{Census, Summary};
 use super::verify_disk;
 use crate::disk::{Disk, OsDisk, if_present};
 use crate::engine::{DAMAGED_PREFIX, REPAIRING, Replay};
 use crate::index;
 use crate::log::{self, Address, LogCopy, Recovery, Segments};
 use crate::message::{Damage, Error, Key, Result, Seq, Settings};
-use crate::stored::{Body, Event, Pin, Row, RowKey, Snapshot, Totals};
+use crate::stored::{Body, Event, Finished, Pin, Row, RowKey, Snapshot, Totals};
 
 /// Where the end of the log is gone, so is the last `seq`. This many are skipped, so that none is reused.
 pub(super) const SEQ_GAP: u64 = 1_000_000_000;
@@ -78,7 +78,7 @@ fn salvage(damaged: &Arc<dyn Disk>, fresh: Arc<dyn Disk>, settings: &Settings) -
         checkpoint.as_ref().and_then(|replay| replay.index.written()).map_or(0, |mark| mark.end);
     let start = Recovery::new(&segments, None, 0)?.position();
     let mut copy = LogCopy::create(fresh, new_salt(), start, settings)?;
-    let mut census = Census::take(&segments, proven, |frame| copy.push(frame.address, frame.body))?;
+    let mut census = Census::take(&segments, proven, |frame| copy.keep(frame))?;
 
     let logged = census.ledger.totals();
     if census.has_lost_its_end {
@@ -87,12 +87,10 @@ fn salvage(damaged: &Arc<dyn Disk>, fresh: Arc<dyn Disk>, settings: &Settings) -
             .for_each(|seq| _ = census.lost.entry(Seq(seq)).or_default());
     }
     let last_seq = census.lost.keys().copied().fold(logged.last_seq, Seq::max);
-    let done = census.history.finished.values().filter(|(_, is_done)| *is_done).count() as u64;
     let totals = Totals {
         last_seq: Seq(last_seq.0 + if census.has_lost_its_end { SEQ_GAP } else { 0 }),
-        done,
-        cancelled: census.history.finished.len() as u64 - done,
-        log_start: logged.log_start.max(start),
+        // Not where it was: a lost copy may have left a message with only its trimmed original.
+        log_start: start,
         ..logged
     };
     let (body, lost_context_versions) = closing_record(&census, totals);
@@ -153,7 +151,16 @@ fn closing_record(census: &Census, totals: Totals) -> (Vec<u8>, u64) {
             filled += 1;
         }
     }
-    Body::push_event(&mut body, &Event::Trimmed(totals));
+    let mut finished = BTreeMap::new();
+    for Summary { namespace, is_done, .. } in census.history.finished.values() {
+        let held = finished.entry(namespace).or_insert(Finished {
+            namespace: namespace.clone(),
+            done: 0,
+            cancelled: 0,
+        });
+        *if *is_done { &mut held.done } else { &mut held.cancelled } += 1;
+    }
+    Body::push_event(&mut body, &Event::Trimmed(totals, finished.into_values().collect()));
     (body, filled)
 }
 

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::census::{Census, summary};
+use super::census::{Census, checksum};
 use crate::disk::Disk;
 use crate::engine::{Replay, index_error, rebuild};
 use crate::index::{self, IndexError};
@@ -82,7 +82,11 @@ fn compare(indexed: &Replay, logged: &Census) -> Result<(), IndexError> {
             Err(IndexError::damaged(format!("it differs from the log in {what}")))
         }
     };
-    agree(indexed.ledger.totals() == logged.ledger.totals(), "its totals")?;
+    agree(
+        indexed.ledger.totals() == logged.ledger.totals()
+            && indexed.ledger.finished() == logged.ledger.finished(),
+        "its totals",
+    )?;
     agree(
         indexed.ledger.after(Seq::MIN).eq(logged.ledger.after(Seq::MIN)),
         "the unfinished messages",
@@ -94,11 +98,12 @@ fn compare(indexed: &Replay, logged: &Census) -> Result<(), IndexError> {
         rows.iter().filter(is_exact).eq(logged.history.rows.iter().filter(is_exact)),
         "its contexts or agents",
     )?;
-    let (mut expected, mut after) = (logged.history.finished.iter(), Seq::MIN);
+    let (mut expected, mut after) =
+        (logged.history.finished.iter().map(|(seq, held)| (*seq, held.checksum)), Seq::MIN);
     loop {
         let page = indexed.index.finished_after(after, 4096)?;
         agree(
-            page.iter().all(|entry| expected.next() == Some((&entry.seq, &summary(entry)))),
+            page.iter().all(|entry| expected.next() == Some((entry.seq, checksum(entry)))),
             "the finished messages",
         )?;
         let Some(last) = page.last() else { break };

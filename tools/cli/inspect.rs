@@ -27,6 +27,7 @@ fn describe_report(report: &Report) -> Vec<String> {
         ("type", Some(message.kind.to_string())),
         ("target", Some(message.target.to_string())),
         ("source", message.source.clone()),
+        ("scope", message.scope_id.clone()),
         ("parent", message.parent_id.clone()),
         ("trace", message.trace_id.clone().filter(|trace| *trace != message.id)),
         ("created", message.created_at.map(|time| format!("{time:.3}"))),
@@ -97,12 +98,18 @@ pub struct Context {
     /// The version [default: the latest]
     #[arg(long, value_name = "N")]
     snapshot_version: Option<u64>,
+    /// First let only agents with these capabilities or roles use it; with none, anyone
+    #[arg(long, value_name = "NAME", num_args = 0..)]
+    restrict: Option<Vec<String>>,
 }
 
 impl Context {
     pub async fn run(self, global: &Global) -> Result<()> {
-        let context =
-            global.open().await?.context(&self.conversation_id, self.snapshot_version).await?;
+        let bus = global.open().await?;
+        if let Some(access_scope) = self.restrict {
+            bus.restrict_context(&self.conversation_id, access_scope).await?;
+        }
+        let context = bus.context(&self.conversation_id, self.snapshot_version).await?;
         Ok(global.print(&context, |context| {
             vec![format!("version {}", context.snapshot_version), context.state.to_string()]
         })?)

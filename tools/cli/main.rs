@@ -1,5 +1,6 @@
 //! The `tapebus` command. It holds no logic that the library lacks.
 
+mod artifact;
 mod bench;
 mod corpus;
 mod dead;
@@ -10,6 +11,7 @@ mod options;
 mod output;
 mod publish;
 mod replay;
+mod team;
 mod upkeep;
 mod work;
 
@@ -17,6 +19,7 @@ use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use tapebus::Control;
 use tapebus::session::printable;
 
 use self::options::Global;
@@ -46,6 +49,26 @@ enum Command {
     Show(inspect::Show),
     /// Count the messages in each state, and say what is wrong
     Status,
+    /// Show who offers what
+    Agents(team::Agents),
+    /// Stop deliveries, until resumed
+    Pause(team::Subject),
+    /// Undo a pause, a drain or a termination
+    Resume(team::Subject),
+    /// Pause, and let one more delivery through
+    Step(team::Subject),
+    /// Stop new deliveries, and wait for running handlers to end
+    Drain(team::Subject),
+    /// Put an agent out, cancel a capability's or role's work, or close a scope
+    Terminate(team::Subject),
+    /// Put a human's message into a scope
+    Say(team::Say),
+    /// Open, change, close or list scopes
+    #[command(subcommand)]
+    Scope(team::Scope),
+    /// Store, fetch or delete large content
+    #[command(subcommand)]
+    Artifact(artifact::Artifact),
     /// Show a conversation's state
     Context(inspect::Context),
     /// Cancel a message and its descendants, or a trace
@@ -93,6 +116,15 @@ async fn run(Arguments { global, command }: Arguments) -> anyhow::Result<Finding
         Command::Work(command) => command.run(&global).await?,
         Command::Show(command) => command.run(&global).await?,
         Command::Status => inspect::status(&global).await?,
+        Command::Agents(command) => command.run(&global).await?,
+        Command::Pause(subject) => subject.control(&global, Control::Pause).await?,
+        Command::Resume(subject) => subject.control(&global, Control::Resume).await?,
+        Command::Step(subject) => subject.control(&global, Control::Step).await?,
+        Command::Drain(subject) => subject.control(&global, Control::Drain).await?,
+        Command::Terminate(subject) => subject.control(&global, Control::Terminate).await?,
+        Command::Say(command) => command.run(&global).await?,
+        Command::Scope(command) => command.run(&global).await?,
+        Command::Artifact(command) => command.run(&global).await?,
         Command::Context(command) => command.run(&global).await?,
         Command::Cancel(command) => command.run(&global).await?,
         Command::Dead(command) => command.run(&global).await?,

@@ -21,6 +21,15 @@ pub struct Global {
     /// The bus directory [default: .tapebus]
     #[arg(long, global = true, env = "TAPEBUS_BUS", value_name = "DIR")]
     pub bus: Option<PathBuf>,
+    /// The namespace to act in
+    #[arg(
+        long,
+        global = true,
+        env = "TAPEBUS_NAMESPACE",
+        default_value = "default",
+        value_name = "NAME"
+    )]
+    namespace: String,
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
@@ -52,7 +61,7 @@ impl Global {
                 Err(Error::Held { .. }) if started.elapsed() < PATIENCE => {
                     tokio::time::sleep(PATIENCE / 100).await
                 }
-                opened => return Ok(opened?),
+                opened => return Ok(opened?.namespace(&self.namespace)?),
             }
         }
     }

@@ -77,7 +77,7 @@ fn read_beside(values: Values) -> mpsc::Receiver<Result<Read>> {
     messages
 }
 
-fn describe(receipt: &Receipt) -> Vec<String> {
+pub fn describe(receipt: &Receipt) -> Vec<String> {
     let duplicate = receipt.state.map_or(String::new(), |state| format!("  duplicate, {state}"));
     vec![format!("{}  seq {}{duplicate}", receipt.id, receipt.seq)]
 }

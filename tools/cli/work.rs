@@ -5,7 +5,7 @@ use clap::Args;
 use tapebus::session::ChildAgent;
 use tapebus::{Registration, Until};
 
-use crate::options::{Global, ProgramOptions, seconds, unless_interrupted};
+use crate::options::{Global, ProgramOptions, name_and_value, seconds, unless_interrupted};
 
 #[derive(Args)]
 pub struct Work {
@@ -15,6 +15,21 @@ pub struct Work {
     /// A capability that it offers; may be repeated
     #[arg(long, value_name = "NAME")]
     capability: Vec<String>,
+    /// A role that it has; may be repeated
+    #[arg(long, value_name = "NAME")]
+    role: Vec<String>,
+    /// A topic to subscribe to, with `*` for a word and `>` for the rest; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    subscribe: Vec<String>,
+    /// A label that targets can require; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = name_and_value)]
+    label: Vec<(String, String)>,
+    /// What it does, for people and other agents
+    #[arg(long, value_name = "TEXT")]
+    description: Option<String>,
+    /// Let it do all that an admin may
+    #[arg(long)]
+    admin: bool,
     /// The most messages that it holds at once [default: the bus's max_concurrency]
     #[arg(long, value_name = "N")]
     concurrency: Option<u32>,
@@ -38,6 +53,11 @@ impl Work {
     pub async fn run(self, global: &Global) -> Result<()> {
         let mut registration = Registration::new(self.agent);
         registration.capabilities = self.capability;
+        registration.roles = self.role;
+        registration.subscriptions = self.subscribe;
+        registration.labels = self.label.into_iter().collect();
+        registration.description = self.description;
+        registration.is_admin = self.admin;
         registration.max_concurrency = self.concurrency;
         registration.ttl_seconds = self.ttl.map(|ttl| ttl.as_secs_f64());
         registration.max_retries = self.max_retries;

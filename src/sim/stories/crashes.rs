@@ -53,7 +53,7 @@ fn a_remote_agent_keeps_the_leases_it_lists_and_is_sent_the_others_again() {
 fn a_message_that_kills_its_process_is_dead_and_its_neighbours_finish() {
     check(
         "
-        publish poison to=work max_retries=1
+        publish poison to=work max_retries=1 priority=9
         publish near to=work max_retries=1
         register w child can=work -> deliver poison w; deliver near w
         kill w

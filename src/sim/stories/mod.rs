@@ -1,13 +1,19 @@
 //! The bus's behaviour, told as stories on a simulated disk and clock.
 
+mod artifacts;
 mod contexts;
+mod control;
 mod crashes;
 mod damage;
 mod dead_letters;
 mod delivery;
+mod isolation;
 mod outages;
+mod overload;
 mod requests;
 mod retries;
+mod routing;
+mod scopes;
 mod storage;
 
 use super::script::{Script, check};
@@ -42,5 +48,50 @@ impl Script {
             panic!("no status")
         };
         status
+    }
+
+    /// The message's `nth` child.
+    fn child(&mut self, id: &str, nth: usize) -> Report {
+        let Ok(Reply::Page(page)) =
+            self.rig.call(Command::List { select: Default::default(), after: Default::default() })
+        else {
+            panic!()
+        };
+        page.reports
+            .into_iter()
+            .filter(|report| report.message.parent_id.as_deref() == Some(id))
+            .nth(nth)
+            .unwrap()
+    }
+
+    /// `option` is empty, or one `name=value`.
+    fn put_artifact(&mut self, name: &str, content: &[u8], option: &str) {
+        let token = self
+            .say(&format!("put_part data={}", serde_json::json!(crate::Data(content.into()))))
+            .remove(0);
+        let artifact: serde_json::Map<_, _> = [("name", name)]
+            .into_iter()
+            .chain(option.split_once('='))
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect();
+        let stored = self.say(&format!(
+            "put_artifact artifact={} parts=[{token}]",
+            serde_json::Value::from(artifact)
+        ));
+        assert!(stored[0].contains("version"), "{stored:?}");
+    }
+
+    /// How often the bus's files hold this text.
+    fn copies_of(&self, text: &str) -> usize {
+        let disk = &self.rig.disk;
+        let paths = disk
+            .list("log")
+            .unwrap()
+            .into_iter()
+            .map(|name| format!("log/{name}"))
+            .chain(disk.list("").unwrap());
+        paths
+            .map(|path| memchr::memmem::find_iter(&read(disk, &path), text.as_bytes()).count())
+            .sum()
     }
 }

@@ -40,7 +40,7 @@ fn a_twenty_minute_outage_with_5000_tasks_queued_leaves_no_dead_letter() {
 fn repeated_outages_hold_the_agents_work_then_probe_and_resume_gradually() {
     let mut script = Script::new();
     script.run("register w can=work slots=4");
-    (1..=9).for_each(|n| drop(script.say(&format!("publish m{n} to=work"))));
+    (1..=13).for_each(|n| drop(script.say(&format!("publish m{n} to=work"))));
     script.run(
         "
         fail w m1 unavailable=true -> deliver m5 w
@@ -58,15 +58,15 @@ fn repeated_outages_hold_the_agents_work_then_probe_and_resume_gradually() {
         fail w m5 unavailable=true
         fail w m6 unavailable=true
         advance 29s
-        advance 1s                 -> deliver m1 w
-        fail w m1 unavailable=true retry_after_seconds=10
+        advance 1s                 -> deliver m7 w
+        fail w m7 unavailable=true retry_after_seconds=10
         advance 9s
-        advance 1s                 -> deliver m1 w
-        complete w m1              -> deliver m2 w; deliver m3 w
-        complete w m2              -> deliver m4 w; deliver m5 w
-        complete w m3              -> deliver m6 w; deliver m7 w
+        advance 1s                 -> deliver m8 w
+        complete w m8              -> deliver m9 w; deliver m10 w
+        complete w m9              -> deliver m11 w; deliver m12 w
     ",
     );
+    assert_eq!(script.say("complete w m10").len(), 2);
     assert!(script.status().problems.is_empty());
 }
 
