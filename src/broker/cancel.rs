@@ -135,7 +135,7 @@ impl Broker {
             Cancellation::Trace(trace) => return Ok(entry.trace() == trace),
             Cancellation::Scope(scope) => return Ok(entry.route.guard.scope() == Some(scope)),
             Cancellation::Addressee { key, only_copies } => {
-                return Ok((!only_copies || entry.copy_of().is_some())
+                return Ok((!only_copies || entry.has(Term::OnTopic))
                     && entry.route.addressee().key() == key);
             }
             Cancellation::Tree { root, top } if root == top || seq == top => return Ok(true),

@@ -160,6 +160,7 @@ impl Broker {
         draft.terms.extend(entry.pin().filter(|_| pinned_context.is_some()).map(Term::Pinned));
         draft.terms.extend(entry.expires().map(Term::Expires));
         draft.terms.extend(entry.has(Term::IsReply).then_some(Term::IsReply));
+        draft.terms.extend((entry.route.target.kind == TargetKind::Topic).then_some(Term::OnTopic));
         draft.terms.push(Term::CopyOf(entry.copy_of().unwrap_or(entry.id)));
         draft.message.expires_at = expires_at;
         if entry.route.target.kind != TargetKind::List {

@@ -128,6 +128,15 @@ impl Ledger {
         match event {
             Event::Stored(entry) => {
                 self.totals.last_seq = self.totals.last_seq.max(entry.seq);
+                if let Some(original) = entry.copy_of().and(entry.parent()) {
+                    self.update(original, |original| {
+                        let (first, last) = original.copies().unwrap_or((entry.seq, entry.seq));
+                        original.set(Term::Copies {
+                            first: first.min(entry.seq),
+                            last: last.max(entry.seq),
+                        });
+                    });
+                }
                 self.remove(entry.seq);
                 self.touch(entry.seq);
                 if entry.is_finished() { retire(&entry, time, archive) } else { self.insert(entry) }

@@ -43,11 +43,7 @@ impl Lookups {
     }
 
     pub fn is_pinned(&self, shared: Shared) -> bool {
-        self.users(shared).next().is_some()
-    }
-
-    pub fn users(&self, shared: Shared) -> impl Iterator<Item = Seq> {
-        under(&self.pins, shared, Seq::MIN)
+        under(&self.pins, shared, Seq::MIN).next().is_some()
     }
 
     /// The live messages after `after` that descend from `root`.

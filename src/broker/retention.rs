@@ -137,21 +137,59 @@ impl Broker {
             || matches!(last_used, Some(Row::LastUsed(time)) if time >= horizon.published))
     }
 
+    /// Copies cannot outlast the payload that they share, so they go with it, or keep it.
     fn fate_of_message(
         &mut self,
         turn: &mut Turn,
         entry: Entry,
         horizon: Horizon,
     ) -> Result<Event> {
-        let has_expired = matches!(entry.phase, Phase::Ended { at, .. } if at < horizon.finished)
-            && entry.is_finished();
-        if !has_expired
-            || self.is_needed(turn, &entry)?
-            || self.is_in_use(turn, Shared::Message(entry.id), horizon)?
-        {
+        if !self.may_go(turn, &entry, horizon)? {
             return Ok(Event::Stored(Box::new(entry)));
         }
+        let copies = self.copies(turn, &entry)?;
+        for copy in &copies {
+            if !self.may_go(turn, copy, horizon)? {
+                return Ok(Event::Stored(Box::new(entry)));
+            }
+        }
+        copies.iter().try_for_each(|copy| self.forget_message(turn, copy))?;
         self.forgetting(turn, &entry)
+    }
+
+    fn may_go(&self, turn: &mut Turn, entry: &Entry, horizon: Horizon) -> Result<bool> {
+        let has_expired = matches!(entry.phase, Phase::Ended { at, .. } if at < horizon.finished)
+            && entry.is_finished();
+        Ok(has_expired
+            && !self.is_needed(turn, entry)?
+            && !self.is_in_use(turn, Shared::Message(entry.id), horizon)?)
+    }
+
+    /// The copies that history holds of a message, and their copies in turn.
+    fn copies(&self, turn: &mut Turn, entry: &Entry) -> Result<Vec<Entry>> {
+        let (Some((first, last)), mut copies) = (entry.copies(), Vec::new()) else {
+            return Ok(Vec::new());
+        };
+        for seq in (first.0..=last.0).map(Seq) {
+            if let Some(copy) = self
+                .entry(turn, seq)?
+                .filter(|copy| copy.copy_of().and(copy.parent()) == Some(entry.seq))
+            {
+                copies.extend(self.copies(turn, &copy)?);
+                copies.push(copy);
+            }
+        }
+        Ok(copies)
+    }
+
+    /// Cancels it first if it is unfinished.
+    fn forget_message(&mut self, turn: &mut Turn, entry: &Entry) -> Result<()> {
+        if !entry.is_finished() {
+            self.cancel_one(turn, entry.seq)?;
+        }
+        let event = self.forgetting(turn, entry)?;
+        self.emit(turn, event);
+        Ok(())
     }
 
     /// The event that forgets a finished message.
@@ -229,21 +267,9 @@ impl Broker {
         let mut forgotten = 0;
         for id in ids {
             let Some(entry) = self.find(turn, caller.key(id))? else { continue };
-            // Its copies would have no payload left.
-            let copies = self
-                .lookups
-                .users(Shared::Message(entry.id))
-                .filter(|seq| self.ledger[*seq].copy_of() == Some(entry.id));
-            for seq in (!entry.is_finished())
-                .then_some(entry.seq)
-                .into_iter()
-                .chain(copies)
-                .collect::<Vec<_>>()
-            {
-                self.cancel_one(turn, seq)?;
+            for doomed in self.copies(turn, &entry)?.iter().chain([&entry]) {
+                self.forget_message(turn, doomed)?;
             }
-            let event = self.forgetting(turn, &entry)?;
-            self.emit(turn, event);
             for shared in entry.uses() {
                 // Another message that is unfinished still needs it.
                 if let (Shared::Blob(blob), false) = (shared, self.lookups.is_pinned(shared)) {

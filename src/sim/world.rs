@@ -282,7 +282,7 @@ impl World {
         let Some(Message { id, target, .. }) = self.model.any_id(&mut self.random).cloned() else {
             return;
         };
-        let is_plain = target.kind == TargetKind::Capability;
+        let is_plain = target.kind == TargetKind::Capability && id.starts_with('m');
         let command = match self.random.u8(..8) {
             0 => Command::Purge {},
             1 if is_plain => {

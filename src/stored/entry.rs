@@ -88,6 +88,13 @@ pub(crate) enum Term {
     /// The bus sent it, or an ancestor of it, to tell admins of something. Its own troubles are not
     /// told of in turn, or they would never end.
     IsNotice,
+    /// A copy for a subscriber.
+    OnTopic,
+    /// Its copies lie between these, among other messages.
+    Copies {
+        first: Seq,
+        last: Seq,
+    },
 }
 
 /// A context version, and the last whole state at or before it. Those between are additions.
@@ -167,6 +174,10 @@ impl Entry {
 
     pub fn is_redriven(&self) -> bool {
         term!(self, Term::Redriven { .. } => ()).is_some()
+    }
+
+    pub fn copies(&self) -> Option<(Seq, Seq)> {
+        term!(self, Term::Copies { first, last } => (first, last))
     }
 
     pub fn copy_of(&self) -> Option<Key> {

@@ -155,6 +155,8 @@ fn samples() -> Samples {
             Term::Spread,
             Term::IsControl,
             Term::IsNotice,
+            Term::OnTopic,
+            Term::Copies { first: Seq(8), last: Seq(9) },
         ],
     );
     samples.add(

@@ -1,7 +1,9 @@
 """Does what each payload says, however unwise."""
 
+import base64
 import os
 import time
+import zlib
 
 from protocol import call, deliveries, send
 
@@ -20,6 +22,10 @@ for delivery in deliveries():
     elif order == "ask":
         question = {"target": {"type": "capability", "name": "work"}, "payload": "never"}
         send("complete", lease=lease, result=call("request", lease=lease, message=question, timeout_seconds=0.01))
+    elif attachments := delivery["message"].get("attachments"):
+        first = call("read_artifact", artifact=attachments[0])["result"]
+        rest = [call("read_artifact", artifact=attachments[0], part=n)["result"] for n in range(1, first["parts"])]
+        send("complete", lease=lease, result=zlib.crc32(b"".join(base64.b64decode(p["data"]) for p in [first, *rest])))
     else:
         print("a stray print \x1b[2J", delivery, flush=True)
         send("complete", lease=lease, result=order)

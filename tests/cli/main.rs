@@ -6,5 +6,6 @@ mod input;
 mod kills;
 mod replay;
 mod sandbox;
+mod team;
 mod upkeep;
 mod work;

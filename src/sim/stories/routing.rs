@@ -186,6 +186,7 @@ fn a_subscription_that_is_abandoned_is_dropped_with_its_backlog_and_that_is_repo
         register gone subscriptions=["t"]
         leave gone
         publish m1 to=topic/t
+        publish kept target=[{"type":"agent","name":"gone"}]
         advance 8days         -> deliver .event_notify admin
         publish m2 to=topic/t
         show m2               -> done {"copies":0}
@@ -194,7 +195,7 @@ fn a_subscription_that_is_abandoned_is_dropped_with_its_backlog_and_that_is_repo
     let status = script.status();
     assert_eq!(
         (status.messages.queued, &*status.problems[0]),
-        (0, "agent gone stayed away past retention, so its subscriptions were dropped: t")
+        (2, "agent gone stayed away past retention, so its subscriptions were dropped: t")
     );
 }
 
