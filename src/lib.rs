@@ -39,14 +39,20 @@ mod index;
 
 mod engine;
 
+pub mod upkeep;
+
+#[cfg(feature = "client")]
+mod client;
+
 mod bus;
 
 mod agent;
 
-pub mod upkeep;
-
-#[cfg(feature = "process")]
+#[cfg(any(feature = "process", feature = "server"))]
 pub mod session;
+
+#[cfg(feature = "server")]
+pub mod server;
 
 #[cfg(feature = "replay")]
 pub mod corpus;
@@ -57,7 +63,7 @@ pub mod replay;
 #[cfg(any(test, feature = "simulator"))]
 pub mod sim;
 
-pub use agent::{Agent, Until};
+pub use agent::{Agent, Finish, Until};
 pub use bus::{Builder, Bus, Delivery, Erasure, Inbox, Incoming, Interceptor, Scan};
 pub use engine::PendingReply;
 pub use jiff::Timestamp;

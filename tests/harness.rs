@@ -97,7 +97,7 @@ async fn a_result_past_the_limit_fails_the_attempt_with_the_cause() {
     bus.publish(Message::to("work", json!(0)).with_id("m")).await.unwrap();
     let agent =
         Agent::new("w").capability("work").handle(|_| async { Ok(json!("x".repeat(8 << 20))) });
-    agent.run_until(bus.clone(), Until::Drained).await.unwrap();
+    agent.run_until(bus.clone(), Until::DRAINED).await.unwrap();
     assert!(
         bus.dead_letter("m")
             .await

@@ -43,7 +43,7 @@ impl Recording {
             .handle(|task: Delivery| async move { Ok(json!(task.message().seq)) });
         tokio::spawn(tool.run(bus.clone()));
         bus.publish_all(tasks).await.unwrap();
-        agent.run_until(bus.clone(), Until::Drained).await.unwrap();
+        agent.run_until(bus.clone(), Until::DRAINED).await.unwrap();
         let (mut filter, mut writer) =
             (Filter::default(), Writer::create(&directory.path().join("corpus")).unwrap());
         filter.agent = Some("planner".into());

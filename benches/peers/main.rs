@@ -41,7 +41,7 @@ async fn main() -> Result<()> {
             let directory = tempfile::tempdir()?;
             theirs.push(load.run(Sqlite::open(directory.path())?).await?);
         }
-        let (ours, theirs) = (median(ours), median(theirs));
+        let (ours, theirs) = (Measured::median(ours), Measured::median(theirs));
         println!(
             "| {workload:?}{} | {callers} | {:.0} | {:.0} | {:.2} | {} | {} |",
             if random_ids { ", random ids" } else { "" },
@@ -55,7 +55,3 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-fn median(mut runs: Vec<Measured>) -> Measured {
-    runs.sort_by(|a, b| a.per_second.total_cmp(&b.per_second));
-    runs.swap_remove(runs.len() / 2)
-}

@@ -1,11 +1,14 @@
 //! The harness: an agent's main loop.
 
+mod until;
+
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use tokio::task::{AbortHandle, JoinError, JoinSet};
 
+pub use self::until::{Finish, Until};
 use crate::bus::{Bus, Delivery, Incoming};
 use crate::message::{Ack, Completion, Error, Failure, LeaseId, Registration, Result};
 
@@ -21,16 +24,6 @@ pub struct Agent {
     registration: Registration,
     by_kind: HashMap<String, Handler>,
     otherwise: Option<Handler>,
-}
-
-/// When an agent stops of its own accord.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Until {
-    /// When the bus closes.
-    #[default]
-    Closed,
-    /// When no message that it could take is unfinished.
-    Drained,
 }
 
 impl Agent {
@@ -87,28 +80,26 @@ impl Agent {
 
     /// Works until the bus closes. Dropping the future is a clean shutdown, which costs no attempt.
     pub async fn run(self, bus: Bus) -> Result<()> {
-        self.run_until(bus, Until::Closed).await
+        self.run_until(bus, Until::CLOSED).await
     }
 
     /// Works until the bus closes or `until` says so.
     pub async fn run_until(self, bus: Bus, until: Until) -> Result<()> {
         let mut inbox = bus.connect(self.registration.clone()).await?;
-        let mut drained = pin!(inbox.drained());
-        let mut running = Running::default();
-        loop {
+        let (mut reached, mut is_stopping, mut running) =
+            (pin!(until.reached(&inbox)), false, Running::default());
+        while !(is_stopping && running.by_lease.is_empty()) {
             tokio::select! {
                 incoming = inbox.next() => match incoming {
                     Some(Incoming::Delivery(delivery)) => running.start(self.handler_for(&delivery), delivery),
                     Some(Incoming::Cancel { lease, .. }) => running.abort(lease),
-                    None => return why_disconnected(&bus).await,
+                    None => return inbox.why_ended().await,
                 },
                 Some(ended) = running.tasks.join_next() => running.reap(ended).await,
-                _ = &mut drained, if until == Until::Drained => {
-                    drop(inbox);
-                    return why_disconnected(&bus).await;
-                }
+                () = &mut reached, if !is_stopping => is_stopping = true,
             }
         }
+        inbox.leave().await
     }
 
     fn handler_for(&self, delivery: &Delivery) -> Option<Handler> {
@@ -119,14 +110,6 @@ impl Agent {
 impl From<Registration> for Agent {
     fn from(registration: Registration) -> Self {
         Self { registration, by_kind: HashMap::default(), otherwise: None }
-    }
-}
-
-/// A bus that was closed is an agent's normal end; one that stopped is not.
-pub(crate) async fn why_disconnected(bus: &Bus) -> Result<()> {
-    match bus.scopes().await {
-        Err(Error::Closed) | Ok(_) => Ok(()),
-        Err(error) => Err(error),
     }
 }
 

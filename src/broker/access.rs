@@ -1,10 +1,12 @@
 //! Who may read what, and who may be given what. Every way to a message, a context or an artifact
 //! passes through here.
 
+use std::sync::Arc;
+
 use super::agents::{Agent, AgentId};
 use super::{Broker, Turn};
 use crate::message::{Caller, Error, Key, Name, Registration, Result, Target, TargetKind};
-use crate::stored::{Entry, Fact, FactKey, Guard, Route, Rule};
+use crate::stored::{Entry, Guard, Route, Rule};
 
 /// Someone who wants something that is guarded.
 #[derive(Clone, Copy)]
@@ -45,11 +47,23 @@ impl Broker {
         let registration =
             self.agents.named(&caller.namespace, name).map(|id| &self.agents[id].registration);
         let party = Party { namespace: &caller.namespace, name, registration, is_admin: false };
+        // A token says what its holder is, whether or not it has registered.
+        let granted = caller
+            .token
+            .as_ref()
+            .map(|token| &token.grant)
+            .filter(|grant| grant.agent_id.is_some());
+        let holds_any = |names: &Vec<String>| match granted {
+            Some(grant) => {
+                grant.capabilities.iter().chain(&grant.roles).any(|held| names.contains(held))
+            }
+            None => party.holds_any(names),
+        };
         party.is_author(guard)
             || guard.0.iter().all(|rule| match rule {
                 Rule::Author(_) => true,
                 Rule::Scope(scope) => self.is_member(*scope, name),
-                Rule::Access(names) | Rule::Private(names) => party.holds_any(names),
+                Rule::Access(names) | Rule::Private(names) => holds_any(names),
                 Rule::Admin => false,
             })
     }
@@ -97,6 +111,16 @@ impl Broker {
         }
     }
 
+    /// The agents that an unfinished message could go to. Recruits count only where no member fits.
+    pub(super) fn takers(&self, route: &Arc<Route>) -> impl Iterator<Item = AgentId> {
+        let (pool, is_member) = (self.router.of(route).1, |id: AgentId| {
+            self.may_receive(self.agents[id].party(), route)
+        });
+        let has_member = pool.agents().any(is_member);
+        pool.agents()
+            .filter(move |id| if has_member { is_member(*id) } else { self.could_take(*id, route) })
+    }
+
     pub(super) fn may_receive_once_recruited(&self, party: Party, route: &Route) -> bool {
         let has_label = |(name, value)| {
             party
@@ -112,12 +136,10 @@ impl Broker {
     }
 
     pub(super) fn require_context_access(&self, caller: &Caller, conversation: Key) -> Result<()> {
-        match self.ledger.fact(&FactKey::ContextGuard(conversation)) {
-            Some(Fact::ContextGuard(_, guard)) if !self.may_open(caller, guard) => {
-                Err(Error::Forbidden(
-                    "the conversation's access list does not include this agent".into(),
-                ))
-            }
+        match self.context_guard(conversation) {
+            Some(guard) if !self.may_open(caller, guard) => Err(Error::Forbidden(
+                "the conversation's access list does not include this agent".into(),
+            )),
             _ => Ok(()),
         }
     }

@@ -8,9 +8,9 @@ use foldhash::HashMap;
 use super::isolation::Process;
 use super::outage::Breaker;
 use super::router::{PoolId, Slot};
-use super::{Broker, Effect, Turn};
+use super::{Broker, Effect, Push, Turn};
 use crate::message::{
-    AgentStatus, Caller, Error, Json, Lifecycle, Location, Name, Registration, Result, Seq,
+    AgentStatus, Caller, Error, Json, Key, Lifecycle, Location, Name, Registration, Result, Seq,
     SessionId, TargetKind, Time,
 };
 use crate::stored::{Addressee, AgentRecord, Event, Fact, FactKey, HoldMode};
@@ -38,6 +38,11 @@ pub(super) struct Agent {
     pub process: Process,
     pub capacity: u32,
     pub leases: BTreeSet<Seq>,
+    pub held_bytes: u64,
+    /// A remote agent that stops reading leaves its deliveries in our memory, so those are bounded.
+    most_bytes: u64,
+    /// The token that it connected with.
+    pub token: Option<Key>,
     /// Each with whether it only stands in there.
     pub pools: Vec<(PoolId, bool)>,
     /// What its pools list it as, while it is free.
@@ -75,6 +80,7 @@ impl Agent {
     pub fn has_room(&self) -> bool {
         self.session.is_some()
             && self.resting_until.is_none()
+            && self.held_bytes < self.most_bytes
             && (self.leases.len() as u32) < self.breaker.limit(self.capacity)
     }
 
@@ -86,7 +92,7 @@ impl Agent {
         }
     }
 
-    fn record(&self, offline_since: Option<Time>) -> Event {
+    fn record(&self, is_online: bool, since: Time) -> Event {
         let registration = Registration {
             leases: Vec::new(),
             subscriptions: Vec::new(),
@@ -98,7 +104,8 @@ impl Agent {
             registration: Json::of(&registration).to_string(),
             is_remote: registration.location == Location::Remote,
             is_admin: registration.is_admin,
-            offline_since,
+            is_online,
+            since,
         }))
     }
 }
@@ -165,6 +172,7 @@ impl Broker {
             .subscriptions
             .iter()
             .try_for_each(|pattern| self.check_pattern(caller, pattern))?;
+        self.check_claims(caller, &registration)?;
         registration.is_admin = caller.is_admin;
         let (name, subscriptions) =
             (Name::from(&*registration.agent_id), std::mem::take(&mut registration.subscriptions));
@@ -183,8 +191,22 @@ impl Broker {
             Some(id) if self.agents[id].session == Some(session) => {
                 self.change_offer(id, registration)
             }
+            // It was remote before the bus restarted, and has moved in.
+            Some(id)
+                if self.agents[id].registration.location == Location::Remote
+                    && registration.location != Location::Remote
+                    && self.agents[id].session.is_none() =>
+            {
+                self.dismiss(turn, id);
+                self.add_agent(caller.namespace.clone(), registration)
+            }
             // A remote agent's old connection may be dead without the bus knowing yet.
-            Some(id) if self.agents[id].registration.location == Location::Remote => {
+            Some(id)
+                if self.agents[id].registration.location == Location::Remote
+                    && registration.location == Location::Remote =>
+            {
+                turn.effects
+                    .extend(self.agents[id].session.map(|old| Effect::Push(old, Push::Replaced)));
                 self.hang_up(turn, id);
                 self.change_offer(id, registration);
                 self.release_unlisted(turn, id);
@@ -195,8 +217,9 @@ impl Broker {
             }
         };
         self.agents[id].session = Some(session);
+        self.agents[id].token = caller.token.as_ref().map(|token| token.hash);
         self.agents.by_session.insert(session, id);
-        self.emit(turn, self.agents[id].record(None));
+        self.emit(turn, self.agents[id].record(true, turn.now.time));
         subscriptions.iter().try_for_each(|pattern| self.subscribe(turn, caller, pattern))?;
         // It was drained to be upgraded, and this is the upgrade.
         let addressee = self.agents[id].addressee();
@@ -257,6 +280,9 @@ impl Broker {
             },
             capacity: 0,
             leases: BTreeSet::new(),
+            held_bytes: 0,
+            most_bytes: 0,
+            token: None,
             pools: Vec::new(),
             slot: None,
             last_served: 0,
@@ -298,6 +324,11 @@ impl Broker {
             agent.pools.push((pool, stands_in));
         }
         agent.capacity = registration.max_concurrency.unwrap_or(self.settings.max_concurrency);
+        agent.most_bytes = if registration.location == Location::Remote {
+            self.settings.max_session_bytes / 2
+        } else {
+            u64::MAX
+        };
         agent.registration = registration;
         id
     }
@@ -368,6 +399,11 @@ impl Broker {
         Ok(())
     }
 
+    /// The connection is gone, but the agent may be back for its leases before its heartbeats run out.
+    pub(super) fn detach(&mut self, turn: &mut Turn, caller: &Caller) {
+        self.agents.of_caller(caller).into_iter().for_each(|id| self.hang_up(turn, id));
+    }
+
     /// Takes an agent offline. Whatever it still holds goes back at no attempt's cost.
     pub(super) fn dismiss(&mut self, turn: &mut Turn, id: AgentId) {
         self.hang_up(turn, id);
@@ -380,7 +416,7 @@ impl Broker {
         self.end_rest(id);
         self.stop_listening(id);
         self.leave_pools(id);
-        self.emit(turn, self.agents[id].record(Some(turn.now.time)));
+        self.emit(turn, self.agents[id].record(false, turn.now.time));
         if let Some(agent) = self.agents.by_id.remove(&id) {
             self.agents.by_name.remove(&(agent.namespace, agent.name));
         }

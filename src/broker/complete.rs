@@ -42,7 +42,19 @@ impl Broker {
                 ));
             };
             self.require_context_access(caller, conversation)?;
-            match self.advance_context(turn, conversation, pin.version, change, None) {
+            let has_listeners = self.topics.has_any(&caller.namespace, topic::CONTEXT);
+            let reference = has_listeners
+                .then(|| self.ledger[seq].message(turn.tape))
+                .transpose()?
+                .and_then(|message| message.context_ref);
+            match self.advance_context(
+                turn,
+                conversation,
+                pin.version,
+                change,
+                pin.version + 1,
+                None,
+            ) {
                 Err(stale @ Error::StaleContext { .. }) => {
                     self.change_uses(seq, |broker| {
                         broker.end_attempt(turn, seq, AttemptOutcome::StaleContext, None)
@@ -54,7 +66,7 @@ impl Broker {
             };
             // A conversation that starts in a restricted message is no more readable than that.
             if let Some(readers) =
-                readers.filter(|_| pin.version == 0 && !self.is_restricted(conversation))
+                readers.filter(|_| pin.version == 0 && self.context_guard(conversation).is_none())
             {
                 let author = self.ledger[seq].route.guard.author().map(Rule::Author);
                 self.note(
@@ -64,6 +76,9 @@ impl Broker {
                         Guard(author.into_iter().chain([Rule::Access(readers)]).collect()),
                     ),
                 );
+            }
+            if let Some(reference) = reference {
+                self.announce_version(turn, caller, &reference.conversation_id, pin.version + 1)?;
             }
         }
         for draft in drafts {
@@ -88,8 +103,9 @@ impl Broker {
         let mut drafts: Vec<Draft> = Vec::with_capacity(messages.len());
         let mut first_with_id = HashMap::default();
         for (place, message) in messages.iter_mut().enumerate() {
-            let draft = self
-                .draft(turn, caller, message, Some(&parent), |id| first_with_id.contains_key(&id));
+            let draft = self.draft(turn, caller, message, Some(&parent), |id| {
+                first_with_id.get(&id).map(|place: &usize| drafts[*place].route.guard.clone())
+            });
             let draft = draft.map_err(|error| error.within(format_args!("send[{place}]")))?;
             if let Some(first) = drafts.get(*first_with_id.entry(draft.id).or_insert(place)) {
                 check_repeat(draft.message, first.message)?;

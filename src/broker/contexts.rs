@@ -1,8 +1,8 @@
 //! Conversations' state: immutable versions, written by compare-and-set.
 
 use super::{Answer, Broker, Turn};
-use crate::message::{Caller, ContextChange, Error, Key, LeaseId, Reply, Result};
-use crate::stored::{ContextChain, Entry, Event, Fact, FactKey, Pin, Row, RowKey, Snapshot};
+use crate::message::{Caller, ContextChange, ContextWrite, Error, Key, LeaseId, Reply, Result};
+use crate::stored::{ContextChain, Entry, Event, Fact, FactKey, Guard, Pin, Row, RowKey, Snapshot};
 
 pub(super) fn snapshot(turn: &mut Turn, key: RowKey) -> Result<Option<Snapshot>> {
     Ok(match turn.tape.row(&key)? {
@@ -98,23 +98,34 @@ impl Broker {
         })))
     }
 
+    /// A write that is repeated under the same `id` succeeds again, and adds nothing.
     pub(super) fn write_context(
         &mut self,
         turn: &mut Turn,
         caller: &Caller,
-        conversation_id: &str,
-        expected: u64,
-        change: &ContextChange,
-        as_version: Option<u64>,
+        write: &ContextWrite,
     ) -> Result<u64> {
+        let ContextWrite { conversation_id, expected_version, change, as_version, id } = write;
         self.settings.check_name("conversation_id", conversation_id)?;
         self.settings.check_json("change", change.json())?;
-        self.require_context_access(caller, caller.key(conversation_id))?;
-        self.advance_context(turn, caller.key(conversation_id), expected, change, as_version)
+        let (conversation, id) =
+            (caller.key(conversation_id), id.as_deref().map(|id| caller.key(id)));
+        self.require_context_access(caller, conversation)?;
+        let version = as_version.unwrap_or(expected_version.saturating_add(1));
+        if id.is_none()
+            || snapshot(turn, RowKey::Snapshot(conversation, version))?
+                .is_none_or(|held| held.write != id)
+        {
+            self.advance_context(turn, conversation, *expected_version, change, version, id)?;
+            self.announce_version(turn, caller, conversation_id, version)?;
+        }
+        Ok(version)
     }
 
-    pub(super) fn is_restricted(&self, conversation: Key) -> bool {
-        self.ledger.fact(&FactKey::ContextGuard(conversation)).is_some()
+    pub(super) fn context_guard(&self, conversation: Key) -> Option<&Guard> {
+        self.ledger.fact(&FactKey::ContextGuard(conversation)).and_then(|fact| {
+            if let Fact::ContextGuard(_, guard) = fact { Some(guard) } else { None }
+        })
     }
 
     /// Anyone may restrict a conversation that is still empty, and then owns its list. An empty list lifts it.
@@ -128,8 +139,8 @@ impl Broker {
         self.settings.check_name("conversation_id", conversation_id)?;
         self.settings.check_names("access_scope", access_scope)?;
         let conversation = caller.key(conversation_id);
-        match self.ledger.fact(&FactKey::ContextGuard(conversation)) {
-            Some(Fact::ContextGuard(_, guard)) => self.require_author(caller, guard)?,
+        match self.context_guard(conversation) {
+            Some(guard) => self.require_author(caller, guard)?,
             _ if self.latest_snapshot(turn, conversation)?.pin.version > 0 => {
                 caller.require_admin()?
             }
@@ -155,15 +166,15 @@ impl Broker {
         conversation: Key,
         expected: u64,
         change: &ContextChange,
-        as_version: Option<u64>,
-    ) -> Result<u64> {
+        version: u64,
+        write: Option<Key>,
+    ) -> Result<()> {
         let latest = self.latest_snapshot(turn, conversation)?;
         if latest.pin.version != expected {
             return Err(Error::StaleContext { expected, latest: latest.pin.version });
         }
         let json = change.json();
         let shape = json.as_str().as_bytes()[0];
-        let version = as_version.unwrap_or(expected + 1);
         let base = match change {
             _ if version <= expected || version > i64::MAX as u64 => {
                 return Err(Error::Invalid(format!(
@@ -185,11 +196,12 @@ impl Broker {
             ContextChange::Append(_) if expected == 0 => version,
             ContextChange::Append(_) => latest.pin.base,
         };
-        let snapshot = Snapshot { pin: Pin { version, base }, content: turn.attach(json), shape };
+        let snapshot =
+            Snapshot { pin: Pin { version, base }, content: turn.attach(json), shape, write };
         self.emit(
             turn,
             Event::ContextWritten { conversation, snapshot, is_latest: true, is_copy: false },
         );
-        Ok(version)
+        Ok(())
     }
 }

@@ -212,23 +212,32 @@ impl Broker {
         self.holds.drains = drains;
     }
 
-    /// A drain would never end if it held back what running handlers are waiting for.
+    /// A drain would never end if it held back what running handlers are waiting for. This comes
+    /// after ordinary dispatch, so it gets only what no agent outside the drain could take.
     pub(super) fn dispatch_through_drains(&mut self, turn: &mut Turn) -> Result<bool> {
         if !self.holds.is_draining_any() {
             return Ok(false);
         }
         let is_drain = |mode| mode == HoldMode::Draining;
-        let pair = self.waits.awaited_by_handlers().find_map(|seq| {
-            let entry = self.ledger.get(seq).filter(|entry| {
+        let pair = self.waits.awaited_by_handlers().find_map(|(handler, awaited)| {
+            let line = std::iter::successors(self.ledger.get(awaited), |entry| {
+                self.unended_dependency(entry)
+            });
+            let entry = line.last().filter(|entry| {
                 self.is_ready(entry) && self.holds_on(&entry.route).all(is_drain)
             })?;
+            let is_route_held = self.holds_on(&entry.route).next().is_some();
             let can_take = |id: &AgentId| {
-                let agent = &self.agents[*id];
-                agent.has_room()
-                    && self.holds.blocking(&agent.addressee()).is_none_or(is_drain)
-                    && self.may_receive(agent.party(), &entry.route)
+                let (agent, hold) =
+                    (&self.agents[*id], self.holds.blocking(&self.agents[*id].addressee()));
+                // A draining agent takes only what its own handlers wait for.
+                let passes = hold.map_or(is_route_held, |hold| {
+                    is_drain(hold) && self.leases[&handler].agent == *id
+                });
+                passes && agent.has_room() && !self.isolations.contains_key(&agent.process)
             };
-            Some((seq, self.router.of(&entry.route).1.agents().find(can_take)?))
+            let mut takers = self.takers(&entry.route).filter(can_take);
+            Some((entry.seq, takers.next()?))
         });
         pair.map_or(Ok(false), |(seq, agent)| self.deliver(turn, seq, agent).map(|()| true))
     }

@@ -2,7 +2,7 @@
 
 use super::{Answer, Broker, Turn};
 use crate::message::{Caller, DeadLetter, Error, Fault, Reply, Result, Seq};
-use crate::stored::{Ending, Entry, Event};
+use crate::stored::{Ending, Entry, Event, Shared};
 
 impl Broker {
     fn dead_named(&self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<Entry> {
@@ -60,15 +60,26 @@ impl Broker {
     }
 
     pub(super) fn redrive(&mut self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<()> {
-        let Entry { seq, route, .. } = self.dead_named(turn, caller, id)?;
-        self.require_author(caller, &route.guard)?;
-        if route.guard.scope().is_some_and(|scope| self.scope(scope).is_none()) {
-            return Err(Error::Conflict(format!(
-                "the scope of message {id:?} is closed; open it again first"
-            )));
-        }
-        self.revive(turn, seq);
+        let entry = self.dead_named(turn, caller, id)?;
+        self.require_author(caller, &entry.route.guard)?;
+        self.check_revivable(&entry)
+            .map_err(|error| error.within(format_args!("message {id:?}")))?;
+        self.revive(turn, entry.seq);
         Ok(())
+    }
+
+    /// Refuses one that could never run.
+    pub(super) fn check_revivable(&self, entry: &Entry) -> Result<()> {
+        if entry.route.guard.scope().is_some_and(|scope| self.scope(scope).is_none()) {
+            return Err(Error::Conflict("its scope is closed; open that again first".into()));
+        }
+        let key = |entry: &Entry| entry.order().map(|(key, _)| key);
+        let mut dependents =
+            self.lookups.users(Shared::Message(entry.id)).map(|seq| &self.ledger[seq]);
+        match dependents.any(|other| other.ending().is_none() && key(other).is_some() && key(other) == key(entry)) {
+            true => Err(Error::Conflict("a message with its order key waits for it, and would be ahead of it; let that end first".into())),
+            false => Ok(()),
+        }
     }
 
     /// It goes to the back of its order key, since later messages may already be running.

@@ -56,19 +56,9 @@ impl Broker {
         {
             return Some(vec![blocker]);
         }
-        let (route, pool) = (&entry.route, self.router.of(&entry.route).1);
-        // Recruits are looked for only where the scope has no member that fits.
-        let has_member = pool.agents().any(|id| self.may_receive(self.agents[id].party(), route));
-        let fits = |id: &AgentId| {
-            if has_member {
-                self.may_receive(self.agents[*id].party(), route)
-            } else {
-                self.could_take(*id, route)
-            }
-        };
-        pool.agents().find(fits)?;
+        self.takers(&entry.route).next()?;
         let mut holders = Vec::new();
-        for id in pool.agents().filter(fits).filter(|id| examined.insert(*id)) {
+        for id in self.takers(&entry.route).filter(|id| examined.insert(*id)) {
             let agent = &self.agents[id];
             if (agent.leases.len() as u32) < agent.capacity
                 || !agent.leases.iter().all(|held| self.leases[held].is_waiting())

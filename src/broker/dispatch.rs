@@ -113,7 +113,6 @@ impl Broker {
         self.emit(turn, Event::Delivered { seq, agent: self.agents[agent].name.clone(), pin });
         self.agents.served += 1;
         self.agents[agent].last_served = self.agents.served;
-        self.grant(turn, seq, agent);
 
         let entry = &self.ledger[seq];
         if pin.is_some() {
@@ -130,9 +129,11 @@ impl Broker {
                 )?))
             }
         };
+        let bytes = parcel.bytes();
         let push =
             Push::Deliver { lease: entry.lease(), attempt: entry.spent.saturating_add(1), parcel };
         turn.effects.extend(self.agents[agent].session.map(|session| Effect::Push(session, push)));
+        self.grant(turn, seq, agent, bytes);
         Ok(())
     }
 }

@@ -185,6 +185,7 @@ impl Broker {
             broker.emit(turn, Event::Spread { seq: entry.seq, awaited: copies })
         });
         self.schedule(turn, entry.seq);
+        self.recheck_waits_on(turn, entry.seq);
         Ok(())
     }
 

@@ -99,6 +99,19 @@ impl Broker {
 
     pub(super) fn dispatch_isolated(&mut self, turn: &mut Turn) -> Result<bool> {
         for process in self.isolations.keys().copied().collect::<Vec<_>>() {
+            // Nothing may keep a whole process idle while an admin, or its own agent, holds it back.
+            let is_held = |(seq, agent): &&(Seq, AgentId)| {
+                let (route, holder) = (&self.ledger[*seq].route, &self.agents[*agent]);
+                self.holds_on(route).next().is_some()
+                    || self.holds.blocking(&holder.addressee()).is_some()
+                    || holder.resting_until.is_some()
+                    || self.takers(route).all(|taker| taker != *agent)
+            };
+            if let Some(&(seq, _)) = self.isolations[&process].line.iter().find(is_held) {
+                self.unschedule(seq);
+                self.schedule(turn, seq);
+                return Ok(true);
+            }
             let agents = self.agents_in(process);
             let running = self.running_in(&agents);
             let line = &self.isolations[&process].line;
@@ -114,11 +127,9 @@ impl Broker {
                 } else {
                     self.deliver(turn, seq, agent)?
                 }
-            } else if let Some(&(seq, agent)) = line.iter().find(|(seq, agent)| {
-                self.is_willing(*agent)
-                    && self.holds_on(&self.ledger[*seq].route).next().is_none()
-                    && is_clear_for(*seq)
-            }) {
+            } else if let Some(&(seq, agent)) =
+                line.iter().find(|(seq, agent)| self.is_willing(*agent) && is_clear_for(*seq))
+            {
                 self.deliver(turn, seq, agent)?;
             } else if line.is_empty()
                 && !running.iter().any(|seq| self.ledger[*seq].has(Term::Alone))
@@ -142,9 +153,7 @@ impl Broker {
                     self.is_ready(entry) && self.holds_on(&entry.route).next().is_none()
                 })?;
                 let fits = |id: &&AgentId| {
-                    self.is_willing(**id)
-                        && self.router.of(&entry.route).1.admits(**id)
-                        && self.could_take(**id, &entry.route)
+                    self.is_willing(**id) && self.takers(&entry.route).any(|taker| taker == **id)
                 };
                 Some((seq, *agents.iter().find(fits)?))
             })

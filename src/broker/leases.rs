@@ -6,13 +6,15 @@ use super::agents::AgentId;
 use super::timers::Timer;
 use super::{Broker, Effect, Push, Turn};
 use crate::message::{
-    Ack, AttemptOutcome, Caller, Error, Json, LeaseId, Result, Seq, State, Time, seconds,
+    Ack, AttemptOutcome, Caller, Error, Json, LeaseId, Location, Result, Seq, State, Time, seconds,
 };
 use crate::stored::{Attempt, Entry, Event, FailureNote, Phase};
 
 pub(super) struct Lease {
     pub agent: AgentId,
     pub ttl: Duration,
+    /// About what the delivery takes in memory.
+    bytes: u64,
     clock: Clock,
 }
 
@@ -62,13 +64,14 @@ impl Broker {
         Ok(entry.and_then(|entry| attempt_of(&entry, caller, lease)?.outcome()))
     }
 
-    pub(super) fn grant(&mut self, turn: &Turn, seq: Seq, agent: AgentId) {
+    pub(super) fn grant(&mut self, turn: &Turn, seq: Seq, agent: AgentId, bytes: u64) {
         let of_agent = || self.agents[agent].registration.ttl_seconds.map(Duration::from_secs_f64);
         let ttl = self.ledger[seq].ttl().or_else(of_agent).unwrap_or(self.settings.ttl);
         let until = self.timers.agent_time(turn.now.time) + ttl;
         self.timers.set(until, Timer::LeaseEnds(seq));
-        self.leases.insert(seq, Lease { agent, ttl, clock: Clock::Running { until } });
+        self.leases.insert(seq, Lease { agent, ttl, bytes, clock: Clock::Running { until } });
         self.agents[agent].leases.insert(seq);
+        self.agents[agent].held_bytes += bytes;
         self.remember_server(seq, agent);
         self.refresh_slot(agent);
     }
@@ -102,6 +105,13 @@ impl Broker {
             self.settings.check_json("progress", &progress)?;
             let note = turn.attach(&progress);
             self.emit(turn, Event::Progressed { seq, note });
+        }
+        // Only a remote agent's lease outlasts a restart.
+        let until = turn.now.time + extra;
+        if self.agents[self.leases[&seq].agent].registration.location == Location::Remote
+            && self.ledger[seq].leased_until() < Some(until)
+        {
+            self.emit(turn, Event::Extended { seq, until });
         }
         self.adjust_clock(turn, seq, |left, waits| (left.max(extra), waits));
         Ok(())
@@ -139,7 +149,7 @@ impl Broker {
         outcome: AttemptOutcome,
         error: Option<&str>,
     ) {
-        let Lease { agent, clock, .. } = self.leases[&seq];
+        let Lease { agent, clock, bytes, .. } = self.leases[&seq];
         let lease = self.ledger[seq].lease();
         let note = error.map(|error| FailureNote {
             error: error.into(),
@@ -153,6 +163,7 @@ impl Broker {
         }
         self.leases.remove(&seq);
         self.agents[agent].leases.remove(&seq);
+        self.agents[agent].held_bytes -= bytes;
         self.abandon_waits(turn, lease);
         if outcome == AttemptOutcome::Done {
             self.observe_success(agent);
@@ -171,7 +182,10 @@ impl Broker {
             _ => return,
         };
         let session = self.agents[agent].session;
-        turn.effects
-            .extend(session.map(|session| Effect::Push(session, Push::Cancel { lease, reason })));
+        turn.effects.extend(
+            session.map(|session| {
+                Effect::Push(session, Push::Cancel { lease, reason: reason.into() })
+            }),
+        );
     }
 }

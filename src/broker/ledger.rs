@@ -151,6 +151,9 @@ impl Ledger {
             Event::Progressed { seq, note } => {
                 self.update_attempt(seq, |attempt| attempt.progress = Some(note))
             }
+            Event::Extended { seq, until } => {
+                self.update(seq, |entry| entry.set(Term::LeasedUntil(until)))
+            }
             Event::Called { seq, child } => {
                 self.update_attempt(seq, |attempt| attempt.calls.push(child))
             }
@@ -343,6 +346,9 @@ fn begin_attempt(entry: &mut Entry, agent: Name, time: Time) {
         entry
             .attempts
             .remove(entry.attempts.iter().position(|attempt| !attempt.is_charged()).unwrap_or(1));
+    }
+    if entry.leased_until().is_some() {
+        entry.unset(|term| matches!(term, Term::LeasedUntil(_)));
     }
     entry.phase = Phase::Leased;
     entry.attempts.reserve_exact(1);

@@ -18,6 +18,7 @@ mod dead;
 mod deadlock;
 mod dispatch;
 mod fanout;
+mod feed;
 mod heartbeats;
 mod isolation;
 mod leases;
@@ -36,6 +37,7 @@ mod scopes;
 mod sticky;
 mod tape;
 mod timers;
+mod tokens;
 mod topics;
 mod waits;
 
@@ -48,7 +50,7 @@ use foldhash::HashMap;
 
 pub(crate) use ledger::Ledger;
 pub(crate) use retention::{Horizon, Origin};
-pub(crate) use tape::{Answer, Archive, Effect, Push, Reading, Tape, Ticket, Turn};
+pub(crate) use tape::{Answer, Archive, Effect, Framed, Push, Reading, Tape, Ticket, Turn};
 
 use self::agents::Agents;
 use self::artifacts::Chunks;
@@ -63,7 +65,7 @@ use self::sticky::Sticky;
 use self::timers::Timers;
 use self::topics::Topics;
 use self::waits::Waits;
-use crate::message::{Caller, Command, Failure, Reply, Result, Seq, Settings, seconds};
+use crate::message::{Caller, Command, Error, Failure, Reply, Result, Seq, Settings, seconds};
 use crate::stored::{Event, Fact, FactKey};
 
 pub(crate) struct Broker {
@@ -125,6 +127,7 @@ impl Broker {
         ticket: Ticket,
         command: &mut Command,
     ) -> Result<Answer> {
+        self.require_valid_token(caller)?;
         let done = |()| Answer::Now(Reply::Done);
         match command {
             Command::Publish { message, lease } => {
@@ -175,16 +178,8 @@ impl Broker {
             Command::ReadContext { conversation_id, snapshot_version } => {
                 self.read_context(turn, caller, take(conversation_id), *snapshot_version)
             }
-            Command::WriteContext { conversation_id, expected_version, change, as_version } => {
-                let version = self.write_context(
-                    turn,
-                    caller,
-                    conversation_id,
-                    *expected_version,
-                    change,
-                    *as_version,
-                )?;
-                Ok(Answer::Now(Reply::Number(version)))
+            Command::WriteContext(write) => {
+                Ok(Answer::Now(Reply::Number(self.write_context(turn, caller, write)?)))
             }
             Command::RestrictContext { conversation_id, access_scope } => {
                 self.restrict_context(turn, caller, conversation_id, access_scope).map(done)
@@ -199,7 +194,7 @@ impl Broker {
             Command::CloseScope { scope_id } => self.close_scope(turn, caller, ticket, scope_id),
             Command::Scopes {} => Ok(Answer::Now(self.list_scopes(caller))),
             Command::PutPart { data } => {
-                Ok(Answer::Now(Reply::Token(self.put_part(turn, caller, &data.0)?)))
+                Ok(Answer::Now(Reply::Upload(self.put_part(turn, caller, &data.0)?)))
             }
             Command::PutArtifact { artifact, parts } => Ok(Answer::Now(Reply::Attachment(
                 self.put_artifact(turn, caller, artifact, parts)?,
@@ -222,6 +217,27 @@ impl Broker {
             Command::Forget { ids, conversation_id } => {
                 self.forget(turn, caller, ids, conversation_id.as_deref())
             }
+            Command::Detach {} => {
+                self.detach(turn, caller);
+                Ok(done(()))
+            }
+            Command::Events { after } => self.events(turn, caller, *after),
+            Command::Settings {} => {
+                Ok(Answer::Now(Reply::Settings(Box::new(Settings::clone(&self.settings)))))
+            }
+            Command::AddToken { hash, grant } => Ok(Answer::Now(Reply::Token(Box::new(
+                self.add_token(turn, caller, hash, take(grant))?,
+            )))),
+            Command::Authenticate { hash } => {
+                Ok(Answer::Now(Reply::Token(Box::new(self.authenticate(caller, hash)?))))
+            }
+            Command::Tokens {} => Ok(Answer::Now(Reply::Tokens(
+                self.tokens(caller)?.into_iter().map(|(_, token)| token).collect(),
+            ))),
+            Command::RevokeToken { id } => self.revoke_token(turn, caller, id).map(done),
+            Command::Verify {} | Command::Backup { .. } => {
+                Err(Error::Invalid("this bus has no directory to read".into()))
+            }
             Command::Purge {} => caller.require_admin().map(|()| Answer::Purge),
         }
     }
@@ -234,8 +250,8 @@ impl Broker {
             || self.fire_timer(turn)?
             || self.spread(turn)?
             || self.dispatch_isolated(turn)?
-            || self.dispatch_through_drains(turn)?
-            || self.dispatch(turn)?)
+            || self.dispatch(turn)?
+            || self.dispatch_through_drains(turn)?)
     }
 
     /// Records an event and applies it, just as recovery will.

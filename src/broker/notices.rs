@@ -4,7 +4,9 @@ use serde_json::json;
 
 use super::publish::{Parent, inherit};
 use super::{Broker, Turn};
-use crate::message::{Caller, Fault, Json, Key, Message, Name, Result, Seq, Target, kind, topic};
+use crate::message::{
+    Caller, ContextRef, Fault, Json, Key, Message, Name, Result, Seq, Target, kind, topic,
+};
 use crate::stored::{Ending, Entry, Guard, Rule, Term};
 
 impl Broker {
@@ -146,6 +148,27 @@ impl Broker {
             about,
             &[Term::IsNotice],
         )
+    }
+
+    /// Tells subscribers of a conversation's new version. The message pins it, so they can read it.
+    pub(super) fn announce_version(
+        &mut self,
+        turn: &mut Turn,
+        caller: &Caller,
+        conversation_id: &str,
+        version: u64,
+    ) -> Result<()> {
+        let topic = format!("{}{conversation_id}", topic::CONTEXT);
+        if self.topics.subscribers(&caller.namespace, &topic).is_empty() {
+            return Ok(());
+        }
+        let reference =
+            ContextRef { conversation_id: conversation_id.into(), snapshot_version: Some(version) };
+        let mut notice =
+            Message::new(Target::topic(topic), Json::of(&reference)).with_kind(kind::EVENT_NOTIFY);
+        notice.context_ref = Some(reference);
+        let guard = self.context_guard(caller.key(conversation_id)).cloned().unwrap_or_default();
+        self.send_own(turn, &Caller::admin_of(caller.namespace.clone()), notice, guard, None, &[])
     }
 
     fn send_own(

@@ -49,7 +49,7 @@ impl Broker {
     ) -> Result<Receipt> {
         let sender = lease.map(|lease| self.held(caller, lease)).transpose()?;
         let parent = sender.map(|entry| Parent::of(entry, turn)).transpose()?;
-        let draft = self.draft(turn, caller, message, parent.as_ref(), |_| false)?;
+        let draft = self.draft(turn, caller, message, parent.as_ref(), |_| None)?;
         let mut receipt = Receipt {
             id: String::new(),
             seq: Seq::MIN,
@@ -87,15 +87,15 @@ impl Broker {
         Ok(Published { receipts, refused: None })
     }
 
-    /// Checks a caller's message. `sender` is the message being handled, if any, and `is_alongside`
-    /// knows the ids that are about to be stored with this one.
+    /// Checks a caller's message. `sender` is the message being handled, if any, and `alongside`
+    /// gives the guards of the messages that are about to be stored with this one.
     pub(super) fn draft<'a>(
         &mut self,
         turn: &mut Turn,
         caller: &Caller,
         message: &'a mut Message,
         sender: Option<&Parent>,
-        is_alongside: impl Fn(Key) -> bool,
+        alongside: impl Fn(Key) -> Option<Guard>,
     ) -> Result<Draft<'a>> {
         self.settings.check_message(message)?;
         self.address(caller, message)?;
@@ -124,7 +124,7 @@ impl Broker {
         };
         let parent = sender.or(named_parent.as_ref());
         parent.into_iter().for_each(|parent| inherit(message, parent, caller));
-        self.check_references(turn, caller, message, is_alongside)?;
+        self.check_references(caller, message)?;
 
         let scope = message.scope_id.as_deref().map(|scope| caller.key(scope));
         let mut guard = self.guard(caller, message.source.as_deref(), scope, &message.access_scope);
@@ -133,6 +133,19 @@ impl Broker {
             .and_then(|parent| parent.route.guard.readers())
             .filter(|_| guard.readers().is_none());
         guard.0.extend(inherited.cloned().map(Rule::Private));
+        // Likewise it will hold the outcomes that it waits for, which its handler alone is then shown.
+        let mut holds_secrets = false;
+        for id in &message.after {
+            let stored = || self.named(turn, caller, id).map(|entry| entry.route.guard.clone());
+            let awaited = alongside(caller.key(id))
+                .map_or_else(stored, Ok)
+                .map_err(|error| error.within("after"))?;
+            holds_secrets |= awaited
+                .0
+                .iter()
+                .any(|rule| !matches!(rule, Rule::Author(_)) && !guard.0.contains(rule));
+        }
+        guard.0.extend(holds_secrets.then(|| Rule::Private(Vec::new())));
         self.compose(turn, caller, id, message, guard, parent)
     }
 
@@ -166,14 +179,8 @@ impl Broker {
         Ok(())
     }
 
-    /// Checks the scope, context, artifacts and messages that it names, and pins the artifacts.
-    fn check_references(
-        &self,
-        turn: &mut Turn,
-        caller: &Caller,
-        message: &mut Message,
-        is_alongside: impl Fn(Key) -> bool,
-    ) -> Result<()> {
+    /// Checks the scope, context and artifacts that it names, and pins the artifacts.
+    fn check_references(&self, caller: &Caller, message: &mut Message) -> Result<()> {
         if message.target.kind == TargetKind::Scope {
             // A broadcast is in the scope that it goes to, whichever one its parent was in.
             message.scope_id = Some(message.target.name.clone());
@@ -194,9 +201,6 @@ impl Broker {
 
         if let Some(context) = &message.context_ref {
             self.require_context_access(caller, caller.key(&context.conversation_id))?;
-        }
-        for id in message.after.iter().filter(|id| !is_alongside(caller.key(id))) {
-            self.named(turn, caller, id).map_err(|error| error.within("after"))?;
         }
         self.pin_attachments(caller, message)?;
         if crosses_bridge
@@ -277,11 +281,18 @@ impl Broker {
         draft: Draft,
         sender: Option<Seq>,
     ) -> Result<Seq> {
-        let seq = match draft.known.as_deref().or_else(|| self.ledger.by_id(draft.id)) {
-            Some(known) => known.seq,
-            None => self.store(turn, draft)?,
+        let known =
+            draft.known.as_deref().or_else(|| self.ledger.by_id(draft.id)).map(|known| known.seq);
+        let (is_known, seq) = (known.is_some(), known.map_or_else(|| self.store(turn, draft), Ok)?);
+        // A call that is repeated because its answer was lost is still one call.
+        let is_repeat = |sender: &Seq| {
+            is_known
+                && self.ledger[*sender]
+                    .attempts
+                    .last()
+                    .is_some_and(|attempt| attempt.calls.contains(&seq))
         };
-        if let Some(sender) = sender {
+        if let Some(sender) = sender.filter(|sender| !is_repeat(sender)) {
             self.emit(turn, Event::Called { seq: sender, child: seq });
         }
         Ok(seq)
@@ -305,7 +316,8 @@ impl Broker {
             terms: terms.into(),
             attempts: Vec::new(),
         });
-        let is_too_deep = entry.hops() > self.settings.max_hops && !entry.has(Term::IsNotice);
+        let is_too_deep = entry.hops() > self.settings.max_hops
+            && !(entry.has(Term::IsNotice) && entry.has(Term::IsReply));
         self.lookups.add(&entry);
         self.emit(turn, Event::Stored(entry));
         self.enlist(seq);

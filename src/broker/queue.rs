@@ -43,7 +43,11 @@ impl Lookups {
     }
 
     pub fn is_pinned(&self, shared: Shared) -> bool {
-        under(&self.pins, shared, Seq::MIN).next().is_some()
+        self.users(shared).next().is_some()
+    }
+
+    pub fn users(&self, shared: Shared) -> impl Iterator<Item = Seq> {
+        under(&self.pins, shared, Seq::MIN)
     }
 
     /// The live messages after `after` that descend from `root`.

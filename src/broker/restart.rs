@@ -10,7 +10,7 @@ impl Broker {
     pub fn resume(&mut self, turn: &mut Turn) -> Result<()> {
         for fact in self.ledger.facts().cloned().collect::<Vec<_>>() {
             match fact {
-                Fact::Agent(agent) if agent.offline_since.is_none() => {
+                Fact::Agent(agent) if agent.is_online => {
                     let id = self.add_agent(agent.namespace.clone(), agent.registration());
                     self.hear_from(turn, id);
                 }
@@ -51,7 +51,9 @@ impl Broker {
         let agent = self.agents.named(&namespace, &holder);
         // Only a repair can have lost the holder's registration.
         let agent = agent.unwrap_or_else(|| self.add_agent(namespace, Registration::new(&*holder)));
-        self.grant(turn, seq, agent);
+        self.grant(turn, seq, agent, 0);
+        let extended = self.ledger[seq].leased_until().map(|until| until.since(turn.now.time));
+        self.adjust_clock(turn, seq, |left, waits| (left.max(extended.unwrap_or_default()), waits));
         if self.ledger[seq].has(Term::Alone) {
             self.isolate_process_of(agent);
         }

@@ -114,7 +114,7 @@ impl Broker {
         // Size is no reason to forget an agent or an artifact early.
         let lapsed = turn.now.time - self.settings.retention;
         match fact {
-            Fact::Agent(ref agent) if agent.offline_since.is_some_and(|since| since < lapsed) => {
+            Fact::Agent(ref agent) if !agent.is_online && agent.since < lapsed => {
                 self.drop_subscriptions(turn, &agent.namespace, &agent.name)?;
                 self.retract(turn, fact.key());
             }
@@ -124,6 +124,13 @@ impl Broker {
                     && !self.is_in_use(turn, Shared::Blob(blob.key), horizon)? =>
             {
                 self.forget_blob(turn, blob.key);
+            }
+            // Compaction can keep a finished message for up to twice the retention.
+            Fact::ClosedScope { key, at, .. }
+                if at < lapsed - self.settings.retention.saturating_mul(2)
+                    && self.lookups.group(key, Seq::MIN).next().is_none() =>
+            {
+                self.retract(turn, fact.key());
             }
             fact => self.emit(turn, Event::Noted(fact)),
         }

@@ -104,12 +104,15 @@ impl Broker {
             max_round_trips: scope.max_round_trips,
             default_answer: scope.default_answer.as_ref().map(Json::to_string),
         };
-        if self.scope(key).is_some_and(|open| *open != record) {
+        let was_anothers = matches!(self.ledger.fact(&FactKey::ClosedScope(key)), Some(Fact::ClosedScope { owner: last, .. }) if *last != owner);
+        if self.scope(key).is_some_and(|open| *open != record) || (was_anothers && !caller.is_admin)
+        {
             return Err(Error::Conflict(format!(
-                "scope_id: another scope {:?} is open",
+                "scope_id: {:?} is the name of another scope",
                 scope.scope_id
             )));
         }
+        self.retract(turn, FactKey::ClosedScope(key));
         self.note(turn, Fact::Scope(record));
         parent
             .into_iter()
@@ -206,6 +209,7 @@ impl Broker {
         {
             self.retract(turn, fact);
         }
+        self.note(turn, Fact::ClosedScope { key, owner: scope.owner.clone(), at: turn.now.time });
         self.lift(turn, &scope.addressee());
         self.start_cancelling(turn, Cancellation::Scope(key), ticket);
     }

@@ -1,7 +1,10 @@
 //! The broker's whole view of the world outside it.
 
+use std::borrow::Cow;
+use std::ops::Range;
+
 use crate::message::{Error, Json, Key, LeaseId, Now, Reply, Result, Seq, SessionId};
-use crate::stored::{Contents, Entry, Event, Extent, Parcel, Row, RowKey};
+use crate::stored::{Body, Contents, Entry, Event, Extent, Parcel, Row, RowKey};
 
 /// Takes the state that leaves memory. Applying an event writes here and never reads.
 pub(crate) trait Archive {
@@ -26,7 +29,12 @@ pub(crate) trait Tape: Archive + Contents {
     fn row(&mut self, key: &RowKey) -> Result<Option<Row>>;
     /// The versions of a conversation that history holds.
     fn versions(&mut self, conversation: Key) -> Result<Vec<u64>>;
+    /// Some of the synced frames from an address on, and where they end. `None` is the head.
+    fn frames_after(&mut self, address: Option<u64>) -> Result<(Vec<Framed>, u64)>;
 }
+
+/// A frame's place in the log, and its body.
+pub(crate) type Framed = (Range<u64>, Body);
 
 /// One moment of the broker's work.
 pub(crate) struct Turn<'a> {
@@ -51,6 +59,8 @@ pub(crate) enum Effect {
     Push(SessionId, Push),
     /// The session's agent is gone or has connected anew.
     HangUp(SessionId),
+    /// A token is no longer valid, so whoever holds a connection open must check theirs.
+    Revoked,
 }
 
 /// What the bus sends an agent unasked.
@@ -63,8 +73,10 @@ pub(crate) enum Push {
     /// The lease is lost, so its handler may as well stop.
     Cancel {
         lease: LeaseId,
-        reason: &'static str,
+        reason: Cow<'static, str>,
     },
+    /// Another connection has registered under its name, so it must not come back.
+    Replaced,
 }
 
 pub(crate) enum Answer {
@@ -77,6 +89,8 @@ pub(crate) enum Answer {
     Read(Reading),
     /// The engine answers once all that is forgotten has left the disk.
     Purge,
+    /// The engine answers, with no events and this cursor, once the log has grown past it.
+    Follow(u64),
 }
 
 pub(crate) type Reading = Box<dyn FnOnce(&dyn Contents) -> Result<Reply> + Send>;

@@ -37,15 +37,19 @@ impl Topics {
         }
     }
 
+    /// Whether any pattern starts with this text.
+    pub fn has_any(&self, namespace: &str, prefix: &str) -> bool {
+        let first = self
+            .subscribers
+            .get(namespace)
+            .and_then(|patterns| patterns.range(prefix.to_owned()..).next());
+        first.is_some_and(|(pattern, _)| pattern.starts_with(prefix))
+    }
+
     /// It follows the topic word by word, and only down prefixes that some pattern has.
     pub fn subscribers(&self, namespace: &str, topic: &str) -> BTreeSet<Name> {
         let Some(patterns) = self.subscribers.get(namespace) else { return BTreeSet::new() };
-        let is_prefix = |prefix: &String| {
-            patterns
-                .range(prefix.clone()..)
-                .next()
-                .is_some_and(|(pattern, _)| pattern.starts_with(prefix))
-        };
+        let is_prefix = |prefix: &String| self.has_any(namespace, prefix);
         let (mut prefixes, mut matching) = (vec![String::new()], Vec::new());
         for (place, word) in topic.split('.').enumerate() {
             let dot = if place == 0 { "" } else { "." };
@@ -73,7 +77,7 @@ impl Topics {
 impl Broker {
     pub(super) fn check_pattern(&self, caller: &Caller, pattern: &str) -> Result<()> {
         self.settings.check_name("a subscription", pattern)?;
-        if pattern.starts_with('$') {
+        if pattern.starts_with('$') && !pattern.starts_with(topic::CONTEXT) {
             caller.require_admin()?;
         }
         let is_misplaced = |(from_end, word): (usize, &str)| {

@@ -39,8 +39,8 @@ impl Waits {
             .collect()
     }
 
-    pub fn awaited_by_handlers(&self) -> impl Iterator<Item = Seq> {
-        self.by_handler.iter().map(|(_, ticket)| self.by_ticket[ticket].on)
+    pub fn awaited_by_handlers(&self) -> impl Iterator<Item = (Seq, Seq)> {
+        self.by_handler.iter().map(|(handler, ticket)| (handler.seq, self.by_ticket[ticket].on))
     }
 }
 
@@ -55,13 +55,13 @@ impl Broker {
         timeout_seconds: Option<f64>,
     ) -> Result<Answer> {
         let timeout = self.timeout(timeout_seconds)?;
+        let runs_again = lease
+            .is_some_and(|lease| self.is_dead_step_of_earlier_attempt(caller, lease, &message.id));
         let receipt = self.publish(turn, caller, message, lease)?;
         if let Some(result) = receipt.result {
             return Ok(Answer::Now(Reply::Result(result)));
         }
-        if receipt.state == Some(State::Dead)
-            && lease.is_some_and(|lease| self.is_from_earlier_attempt(lease.seq, receipt.seq))
-        {
+        if runs_again {
             self.revive(turn, receipt.seq);
         }
         match self.entry(turn, receipt.seq)? {
@@ -70,12 +70,20 @@ impl Broker {
         }
     }
 
-    /// A step that died under an earlier attempt runs again. One that this attempt has already
-    /// asked for does not, or repeating a call whose answer was lost would hide its failure.
-    fn is_from_earlier_attempt(&self, handler: Seq, step: Seq) -> bool {
-        let calls = self.ledger[handler].attempts.last().map_or(&[][..], |attempt| &attempt.calls);
-        self.ledger[step].parent() == Some(handler)
-            && calls.iter().filter(|call| **call == step).count() == 1
+    /// Such a step runs again. One that this attempt has already asked for does not, or repeating a
+    /// call whose answer was lost would hide its failure. Nor does one that never ran: a limit
+    /// stopped that, which asking again must not get around.
+    fn is_dead_step_of_earlier_attempt(&self, caller: &Caller, lease: LeaseId, id: &str) -> bool {
+        let (Ok(handler), Some(step)) =
+            (self.held(caller, lease), self.ledger.by_id(caller.key(id)))
+        else {
+            return false;
+        };
+        step.state() == State::Dead
+            && step.parent() == Some(handler.seq)
+            && handler.attempts.last().is_some_and(|attempt| !attempt.calls.contains(&step.seq))
+            && !step.attempts.is_empty()
+            && self.check_revivable(step).is_ok()
     }
 
     pub(super) fn outcome(
@@ -115,11 +123,23 @@ impl Broker {
         if let Some(lease) = handler {
             self.waits.by_handler.insert((lease, ticket));
             self.adjust_clock(turn, lease.seq, |left, waits| (left, waits + 1));
-            if let Some(cycle) = self.deadlock(lease.seq, entry.seq) {
-                self.end_wait(turn, ticket, Err(Error::Deadlock { cycle }));
-            }
+            self.break_if_deadlocked(turn, ticket);
         }
         Ok(Answer::Later)
+    }
+
+    fn break_if_deadlocked(&mut self, turn: &mut Turn, ticket: Ticket) {
+        let wait = &self.waits.by_ticket[&ticket];
+        if let Some(cycle) = wait.handler.and_then(|handler| self.deadlock(handler.seq, wait.on)) {
+            self.end_wait(turn, ticket, Err(Error::Deadlock { cycle }));
+        }
+    }
+
+    /// For a message that has come to depend on more than it did when it was first waited for.
+    pub(super) fn recheck_waits_on(&mut self, turn: &mut Turn, seq: Seq) {
+        tickets_of(&self.waits.by_message, seq)
+            .into_iter()
+            .for_each(|ticket| self.break_if_deadlocked(turn, ticket));
     }
 
     fn end_wait(&mut self, turn: &mut Turn, ticket: Ticket, answer: Result<Reply>) {

@@ -26,7 +26,7 @@ impl Bus {
             }
             parts.push(expect_reply!(
                 self.call(Command::PutPart { data: Data(data) }).await,
-                Token
+                Upload
             )?);
         }
     }

@@ -1,11 +1,12 @@
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Bus;
-use crate::disk::{OsDisk, if_present};
+use super::transport::{Embedded, Transport};
+use crate::disk::OsDisk;
 use crate::engine::{Link, holds_a_bus};
-use crate::message::{Caller, Error, Result, Settings};
+use crate::message::{Caller, Result, Settings};
+use crate::upkeep::read_settings;
 
 type Change = Box<dyn FnOnce(&mut Settings) + Send>;
 
@@ -17,25 +18,35 @@ type Change = Box<dyn FnOnce(&mut Settings) + Send>;
 /// # Ok(()) }
 /// ```
 pub struct Builder {
-    directory: PathBuf,
+    address: PathBuf,
     changes: Vec<Change>,
     may_create: bool,
+    may_join: bool,
+    token: Option<String>,
 }
 
 impl Bus {
-    /// Opens the bus in a directory, making it if need be, and recovers from any crash.
-    pub async fn open(directory: impl AsRef<Path>) -> Result<Self> {
-        Self::builder(directory).open().await
+    /// Opens the bus in a directory, making it if need be and recovering from any crash. An address
+    /// that starts with `http://` or `https://` connects to a server instead, with the token in
+    /// `TAPEBUS_TOKEN`.
+    pub async fn open(address: impl AsRef<Path>) -> Result<Self> {
+        Self::builder(address).open().await
     }
 
     /// Starts on opening a bus with other than the defaults.
-    pub fn builder(directory: impl AsRef<Path>) -> Builder {
-        Builder { directory: directory.as_ref().into(), changes: Vec::new(), may_create: true }
+    pub fn builder(address: impl AsRef<Path>) -> Builder {
+        Builder {
+            address: address.as_ref().into(),
+            changes: Vec::new(),
+            may_create: true,
+            may_join: false,
+            token: None,
+        }
     }
 }
 
 impl Builder {
-    /// Changes settings, over both the defaults and the directory's `tapebus.toml`.
+    /// Changes settings, over both the defaults and the directory's `tapebus.toml`. A server keeps its own.
     pub fn configure(mut self, change: impl FnOnce(&mut Settings) + Send + 'static) -> Self {
         self.changes.push(Box::new(change));
         self
@@ -46,26 +57,92 @@ impl Builder {
         Self { may_create, ..self }
     }
 
+    /// Whether to connect to the process that holds the directory, if it serves it. The default is
+    /// [`Error::Held`](crate::Error::Held).
+    pub fn join(self, may_join: bool) -> Self {
+        Self { may_join, ..self }
+    }
+
+    /// The token for a server.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: Some(token.into()), ..self }
+    }
+
     /// Opens the bus. One process holds a directory at a time.
     pub async fn open(self) -> Result<Bus> {
-        let mut settings = read_settings(&self.directory)?;
-        self.changes.into_iter().for_each(|change| change(&mut settings));
-        settings.check()?;
-        let disk = OsDisk::new(&self.directory)?;
-        if self.may_create {
-            disk.create_root()?;
-        } else {
-            holds_a_bus(&disk)?;
+        let Self { address, changes, may_create, may_join, token } = self;
+        if let Some(url) = address.to_str().filter(|address| address.contains("://")) {
+            return remote::by_url(url, token).await;
         }
-        let settings = Arc::new(settings);
-        let link = Arc::new(Link::open(Arc::new(disk), settings.clone()).await?);
-        Ok(Bus { link, settings, caller: Arc::new(Caller::admin()), interceptor: None })
+        let mut settings = read_settings(&address)?;
+        changes.into_iter().for_each(|change| change(&mut settings));
+        settings.check()?;
+        let disk = OsDisk::new(&address)?;
+        if may_create {
+            disk.create_root()?
+        } else {
+            holds_a_bus(&disk)?
+        }
+        let (settings, directory) =
+            (Arc::new(settings), Arc::new(crate::disk::Disk::locate(&disk, "")));
+        match Link::open(Arc::new(disk), settings.clone()).await {
+            Ok(link) => {
+                let embedded =
+                    Embedded { link: Arc::new(link), caller: Arc::new(Caller::admin()), directory };
+                Ok(Bus { transport: Transport::Embedded(embedded), settings, interceptor: None })
+            }
+            Err(held) if may_join => remote::through_holder(held).await,
+            Err(error) => Err(error),
+        }
     }
 }
 
-pub(crate) fn read_settings(directory: &Path) -> Result<Settings> {
-    let path = directory.join("tapebus.toml");
-    let text = if_present(fs::read_to_string(&path))
-        .map_err(|error| Error::io(format_args!("read {}", path.display()), error))?;
-    Settings::from_toml(&text.unwrap_or_default()).map_err(|error| error.within(path.display()))
+#[cfg(feature = "client")]
+mod remote {
+    use super::{Arc, Bus, Result, Transport};
+    use crate::bus::expect_reply;
+    use crate::client::{Client, Endpoint};
+    use crate::message::{Command, Error};
+
+    pub async fn by_url(url: &str, token: Option<String>) -> Result<Bus> {
+        let token =
+            token.or_else(|| std::env::var("TAPEBUS_TOKEN").ok()).filter(|token| !token.is_empty());
+        let token = token
+            .ok_or_else(|| Error::Invalid("a server needs a token: set TAPEBUS_TOKEN".into()))?;
+        connect(Endpoint::new(url, token)?).await
+    }
+
+    /// The holder may be just starting or stopping, so failing to reach it leaves the directory "held".
+    pub async fn through_holder(held: Error) -> Result<Bus> {
+        let Error::Held { directory, pid: Some(pid), .. } = &held else { return Err(held) };
+        match Endpoint::of_holder(directory, *pid) {
+            Some(endpoint) => connect(endpoint).await.map_err(|_| held),
+            None => Err(held),
+        }
+    }
+
+    async fn connect(endpoint: Endpoint) -> Result<Bus> {
+        let mut client = Client::connect(endpoint, None).await?;
+        let settings = expect_reply!(client.send(Command::Settings {}).await.await, Settings)?;
+        client.endpoint_mut().heartbeat_interval = settings.heartbeat_interval;
+        Ok(Bus {
+            transport: Transport::Remote(Arc::new(client)),
+            settings: Arc::new(*settings),
+            interceptor: None,
+        })
+    }
+}
+
+#[cfg(not(feature = "client"))]
+mod remote {
+    use super::{Bus, Result};
+    use crate::message::Error;
+
+    pub async fn by_url(url: &str, _: Option<String>) -> Result<Bus> {
+        Err(Error::Invalid(format!("connecting to {url} needs the crate's `client` feature")))
+    }
+
+    pub async fn through_holder(held: Error) -> Result<Bus> {
+        Err(held)
+    }
 }

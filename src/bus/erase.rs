@@ -6,7 +6,9 @@ use crate::message::{Command, Message, Result, Selection, Seq};
 const IDS_PER_COMMAND: usize = 512;
 
 /// Whose content [`Bus::erase`] removes.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Erasure {
     /// A conversation's messages, and every version of its context.

@@ -1,11 +1,11 @@
-use std::sync::Arc;
+use std::borrow::Cow;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
 
 use super::{Bus, Delivery, expect_reply};
 use crate::broker::Push;
-use crate::message::{Caller, Command, Json, LeaseId, Registration, Result};
+use crate::message::{Command, Error, Json, LeaseId, Location, Registration, Result};
 
 /// An agent's end of the bus. The agent is online for as long as this lives.
 ///
@@ -14,6 +14,9 @@ use crate::message::{Caller, Command, Json, LeaseId, Registration, Result};
 pub struct Inbox {
     bus: Bus,
     pushes: mpsc::UnboundedReceiver<Push>,
+    /// Whether it is only a connection to an agent that may come back for its leases.
+    is_connection: bool,
+    was_replaced: bool,
 }
 
 /// What the bus sends an agent.
@@ -26,7 +29,7 @@ pub enum Incoming {
         /// The lease.
         lease: LeaseId,
         /// `timeout` or `cancelled`.
-        reason: &'static str,
+        reason: Cow<'static, str>,
     },
 }
 
@@ -34,17 +37,16 @@ impl Bus {
     /// Brings an agent online.
     pub async fn connect(&self, registration: Registration) -> Result<Inbox> {
         let (mailbox, pushes) = mpsc::unbounded_channel();
-        let caller = Caller {
-            namespace: self.caller.namespace.clone(),
-            agent: self
-                .caller
-                .agent
-                .clone()
-                .or_else(|| Some(registration.agent_id.as_str().into())),
-            is_admin: self.caller.is_admin && registration.is_admin,
-            session: Some(self.link.attach(mailbox)),
+        let bus = Self {
+            transport: self.transport.for_agent(&registration, mailbox).await?,
+            ..self.clone()
         };
-        let inbox = Inbox { bus: Self { caller: Arc::new(caller), ..self.clone() }, pushes };
+        let inbox = Inbox {
+            bus,
+            pushes,
+            is_connection: registration.location == Location::Remote,
+            was_replaced: false,
+        };
         inbox.bus.call(Command::Register(Box::new(registration))).await?;
         Ok(inbox)
     }
@@ -67,6 +69,10 @@ impl Inbox {
                 Incoming::Delivery(Delivery::new(self.bus.clone(), lease, attempt, message))
             }
             Push::Cancel { lease, reason } => Incoming::Cancel { lease, reason },
+            Push::Replaced => {
+                self.was_replaced = true;
+                return None;
+            }
         })
     }
 
@@ -76,6 +82,17 @@ impl Inbox {
             if let Incoming::Delivery(delivery) = self.next().await? {
                 return Some(delivery);
             }
+        }
+    }
+
+    /// Once [`Inbox::next`] has ended: why, unless the bus was closed or the agent put out.
+    pub async fn why_ended(&self) -> Result<()> {
+        match self.bus.scopes().await {
+            _ if self.was_replaced => Err(Error::Conflict(
+                "another connection has registered under this agent's name".into(),
+            )),
+            Err(Error::Closed) | Ok(_) => Ok(()),
+            Err(error) => Err(error),
         }
     }
 
@@ -124,6 +141,10 @@ impl Inbox {
 impl Drop for Inbox {
     fn drop(&mut self) {
         let crash = std::thread::panicking().then(|| "the agent panicked".to_owned());
-        self.bus.tell(Command::Leave { crash });
+        self.bus.tell(if self.is_connection {
+            Command::Detach {}
+        } else {
+            Command::Leave { crash }
+        });
     }
 }

@@ -1,28 +1,32 @@
 //! The one public handle. Every call here is a [`Command`].
 
+mod admin;
 mod artifacts;
 mod builder;
 mod delivery;
 mod erase;
 mod inbox;
 mod team;
+mod transport;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use builder::Builder;
-pub(crate) use builder::read_settings;
 pub use delivery::Delivery;
 pub use erase::Erasure;
 pub use inbox::{Inbox, Incoming};
 
-use crate::engine::{Link, PendingReply};
+use self::transport::Transport;
+use crate::engine::PendingReply;
 use crate::message::{
-    Caller, Command, Context, ContextChange, DeadLetter, Json, Message, Page, Published, Receipt,
-    Reply, Report, Result, Selection, Seq, Settings, Status,
+    Caller, Command, Context, ContextChange, ContextWrite, Credential, DeadLetter, Error, Json,
+    Message, Page, Published, Receipt, Reply, Report, Result, Selection, Seq, Settings, Status,
+    Token,
 };
 
-/// A handle on an open bus. Clones share it, and dropping the last one closes it.
+/// A handle on an open bus, in this process or on a server. Clones share it, and dropping the last one closes it.
 ///
 /// Every call that changes state returns only once the change would survive a power cut.
 ///
@@ -32,9 +36,8 @@ use crate::message::{
 /// is safe.
 #[derive(Clone)]
 pub struct Bus {
-    link: Arc<Link>,
+    transport: Transport,
     settings: Arc<Settings>,
-    caller: Arc<Caller>,
     interceptor: Option<Arc<dyn Interceptor>>,
 }
 
@@ -161,17 +164,69 @@ impl Bus {
         change: ContextChange,
     ) -> Result<u64> {
         let conversation_id = conversation_id.into();
-        let write =
-            Command::WriteContext { conversation_id, expected_version, change, as_version: None };
+        let write = Command::WriteContext(ContextWrite {
+            conversation_id,
+            expected_version,
+            change,
+            as_version: None,
+            id: Some(fresh_id()),
+        });
         expect_reply!(self.call(write).await, Number)
     }
 
-    /// Closes the bus for every handle. What agents hold goes back at no attempt's cost.
+    /// Closes the bus for every handle, or ends the connection to a server. What agents hold goes back at no attempt's cost.
     pub async fn close(&self) -> Result<()> {
-        self.link.close().await
+        self.transport.close().await
     }
 
-    /// The settings that the bus runs with.
+    /// The directory, if this process holds it.
+    pub fn directory(&self) -> Option<&Path> {
+        self.embedded().map(|embedded| embedded.directory.as_path())
+    }
+
+    pub(crate) fn embedded(&self) -> Option<&transport::Embedded> {
+        match &self.transport {
+            Transport::Embedded(embedded) => Some(embedded),
+            #[cfg(feature = "client")]
+            Transport::Remote(_) => None,
+        }
+    }
+
+    /// A handle that is whoever holds this token.
+    pub(crate) async fn authenticated(&self, secret: &str) -> Result<Self> {
+        let (hash, embedded) = (Token::hash(secret), self.embedded().ok_or(Error::Unauthorized)?);
+        let Token { namespace, grant, .. } =
+            *expect_reply!(self.call(Command::Authenticate { hash: hash.to_hex() }).await, Token)?;
+        let (agent, namespace) = (grant.agent_id.as_deref().map(Into::into), namespace.into());
+        let caller = Caller {
+            namespace,
+            is_admin: agent.is_none(),
+            agent,
+            session: None,
+            token: Some(Credential { hash, grant }),
+        };
+        Ok(Self { transport: Transport::Embedded(embedded.acting_as(caller)), ..self.clone() })
+    }
+
+    /// Resolves once this handle can do nothing more, with the reason: its token was revoked, or the
+    /// bus has closed or stopped. It is for a bus in this process.
+    pub fn ended(&self) -> impl Future<Output = Error> + use<> {
+        let (bus, mut revocations) =
+            (self.clone(), self.embedded().map(|embedded| embedded.link.revocations.clone()));
+        async move {
+            while let Some(revocations) = &mut revocations {
+                let has_stopped = revocations.changed().await.is_err();
+                match bus.call(Command::Settings {}).await {
+                    Err(why) => return why,
+                    Ok(_) if has_stopped => break,
+                    Ok(_) => {}
+                }
+            }
+            Error::Closed
+        }
+    }
+
+    /// The settings that the bus runs with. A server's come without its tables.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
@@ -190,23 +245,27 @@ impl Bus {
     /// they are queued, so this is how to pipeline them.
     pub async fn submit(&self, mut command: Command) -> PendingReply {
         for message in command.outgoing().iter_mut().filter(|message| message.id.is_empty()) {
-            message.id = uuid::Uuid::now_v7().hyphenated().encode_lower(&mut [0; 36]).to_owned();
+            message.id = fresh_id();
         }
         match self.intercept(&mut command) {
             Some(answer) => answer.into(),
-            None => self.link.send(self.caller.clone(), command).await,
+            None => self.transport.send(command).await,
         }
     }
 
     fn tell(&self, mut command: Command) {
         if self.intercept(&mut command).is_none() {
-            self.link.tell(self.caller.clone(), command);
+            self.transport.tell(command);
         }
     }
 
     fn intercept(&self, command: &mut Command) -> Option<Result<Reply>> {
         self.interceptor.as_ref()?.intercept(command)
     }
+}
+
+fn fresh_id() -> String {
+    uuid::Uuid::now_v7().hyphenated().encode_lower(&mut [0; 36]).to_owned()
 }
 
 /// A walk through a listing, a page at a time.

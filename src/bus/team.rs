@@ -1,18 +1,15 @@
 //! Discovery, scopes and control.
 
-use std::sync::Arc;
-
 use super::{Bus, expect_reply};
 use crate::message::{
-    AgentProfile, Caller, Command, Control, Json, Message, Receipt, Result, Scope, Target, kind,
+    AgentProfile, Command, Control, Json, Message, Receipt, Result, Scope, Target, kind,
 };
 
 impl Bus {
     /// An admin's handle on another namespace. Nothing crosses between namespaces without a bridge.
     pub fn namespace(&self, namespace: &str) -> Result<Self> {
-        self.caller.require_admin()?;
         self.settings.check_name("namespace", namespace)?;
-        Ok(Self { caller: Arc::new(Caller::admin_of(namespace.into())), ..self.clone() })
+        Ok(Self { transport: self.transport.in_namespace(namespace)?, ..self.clone() })
     }
 
     /// The agents of this namespace, or those that offer one capability or role.

@@ -12,6 +12,7 @@ static CREDENTIALS: LazyLock<Regex> = LazyLock::new(|| {
     let start = r"(?:(?-u:\b)|\\[nrt])";
     let known_forms = [
         r"sk-[A-Za-z0-9_-]{20,}",
+        r"tpb_[0-9a-f]{64}",
         r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
         r"(?:AKIA|ASIA)[A-Z0-9]{16}",
         r"AIza[A-Za-z0-9_-]{35}",

@@ -52,7 +52,8 @@ impl Disk for OsDisk {
             Err(TryLockError::WouldBlock) => {
                 let note = fs::read_to_string(&path).ok().filter(|note| !note.is_empty());
                 let holder = note.unwrap_or_else(|| "another process".into());
-                return Err(Error::Held { directory: self.root.clone(), holder });
+                let pid = holder.split(' ').nth(1).and_then(|pid| pid.parse().ok());
+                return Err(Error::Held { directory: self.root.clone(), holder, pid });
             }
         }
         // Later arguments may hold secrets.

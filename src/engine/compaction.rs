@@ -274,7 +274,7 @@ impl Engine {
         let finished = self.broker.ledger().finished();
         self.emit(now, Event::Trimmed(totals, finished));
         self.commit(now)?;
-        self.compaction.cursor = log_start;
+        (self.compaction.cursor, self.storage.log_start) = (log_start, log_start);
         self.space.set_start(log_start.max(totals.purge_through));
         self.storage.shrink_index(self.broker.ledger())?;
 

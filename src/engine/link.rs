@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::clock::SystemClock;
 use super::crew::Threads;
@@ -23,6 +23,8 @@ pub(crate) struct Link {
     room: Arc<Semaphore>,
     last_session: AtomicU64,
     thread: Option<JoinHandle<()>>,
+    /// Changes whenever a token is revoked, and closes when the engine stops.
+    pub revocations: watch::Receiver<()>,
 }
 
 enum Input {
@@ -47,15 +49,23 @@ impl Link {
         let serving = Serving { queue, urgent: urgent_queue, room: room.clone() };
         let run = move || match Engine::open(machine, settings) {
             Ok(engine) => {
-                let _ = report.send(Ok(()));
+                let _ = report.send(Ok(engine.revocations()));
                 serving.run(engine);
             }
             Err(error) => drop(report.send(Err(error))),
         };
         let thread = thread::Builder::new().name("tapebus-engine".into()).spawn(run);
         let thread = Some(thread.map_err(|error| Error::io("start a thread", error))?);
-        let link = Self { inputs, urgent, room, last_session: AtomicU64::new(0), thread };
-        opened.await.unwrap_or(Err(Error::Closed)).map(|()| link)
+        let mut link = Self {
+            inputs,
+            urgent,
+            room,
+            last_session: AtomicU64::new(0),
+            thread,
+            revocations: watch::channel(()).1,
+        };
+        link.revocations = opened.await.unwrap_or(Err(Error::Closed))?;
+        Ok(link)
     }
 
     /// Queues a command. Those that are not urgent are decided in the order that they are queued.

@@ -17,6 +17,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::watch;
+
 pub(crate) use clock::Clock;
 pub(crate) use crew::{Crew, Job, Lane};
 pub(crate) use link::Link;
@@ -93,9 +95,10 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn open(machine: Machine, settings: Arc<Settings>) -> Result<Self> {
         let lock = machine.disk.lock()?;
-        let (storage, ledger) = recover::recover(&machine, &settings)?;
+        let (mut storage, ledger) = recover::recover(&machine, &settings)?;
         let is_unvouched = storage.ends_in_events();
         let start = ledger.totals().log_start.max(FIRST_ADDRESS);
+        storage.log_start = start;
         let mut engine = Self {
             clock: BusClock::resume(
                 machine.clock,
@@ -130,6 +133,11 @@ impl Engine {
         }
     }
 
+    /// Changes whenever a token is revoked.
+    pub fn revocations(&self) -> watch::Receiver<()> {
+        self.outbox.revocations()
+    }
+
     /// Decides a command. Its answer leaves in a later [`Engine::turn`], after the sync.
     pub fn submit(&mut self, call: Call) {
         if let Some(cause) = &self.stopped {
@@ -140,7 +148,9 @@ impl Engine {
     }
 
     pub fn group_is_full(&self) -> bool {
-        self.storage.log.unsynced_bytes() >= GROUP_BYTES || self.outbox.len() >= GROUP_STEPS
+        self.storage.log.unsynced_bytes() >= GROUP_BYTES
+            || self.outbox.len() >= GROUP_STEPS
+            || self.outbox.bytes() >= GROUP_BYTES
     }
 
     /// Does what is due, commits, and releases the answers. Returns how long the engine may sleep.

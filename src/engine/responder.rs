@@ -22,6 +22,10 @@ impl Responder {
         (Self { sender, spent: None }, PendingReply(receiver))
     }
 
+    pub fn is_abandoned(&self) -> bool {
+        self.sender.is_closed()
+    }
+
     /// A caller who has gone away needs no answer.
     pub fn send(self, answer: Result<Reply>) {
         let _ = self.sender.send((answer, self.spent));

@@ -30,7 +30,7 @@ pub(super) fn needs(command: &mut Command) -> Option<(Tier, u64)> {
         | Command::Request { lease: None, .. }
         | Command::PublishAll { .. }
         | Command::Redrive { .. } => (Tier::NewWork, 0),
-        Command::WriteContext { change, .. } => (Tier::NewWork, change.json().size()),
+        Command::WriteContext(write) => (Tier::NewWork, write.change.json().size()),
         Command::Publish { .. } | Command::Request { .. } | Command::Register(_) => {
             (Tier::Progress, 0)
         }
@@ -46,6 +46,8 @@ pub(super) fn needs(command: &mut Command) -> Option<(Tier, u64)> {
         | Command::CloseScope { .. }
         | Command::LeaveScope { .. }
         | Command::Unsubscribe { .. }
+        | Command::AddToken { .. }
+        | Command::RevokeToken { .. }
         | Command::DeleteArtifact { .. } => (Tier::Relief, 0),
         Command::Ack { .. } | Command::Leave { .. } => (Tier::Progress, 0),
         Command::Extend { progress, .. } => (Tier::Progress, size(progress)),

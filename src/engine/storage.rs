@@ -4,15 +4,17 @@ use std::sync::Arc;
 
 use super::crew::{Crew, Lane, Pending};
 use super::recover;
-use crate::broker::{Archive, Ledger, Tape};
+use crate::broker::{Archive, Framed, Ledger, Tape};
 use crate::index::{self, Index, IndexError, Mark, Written};
-use crate::log::{Address, FIRST_ADDRESS, Log, Segments};
+use crate::log::{Address, FIRST_ADDRESS, Log, Scanner, Segments};
 use crate::message::{Error, Key, Result, Seq, Settings, Time};
 use crate::stored::{Body, Contents, Entry, Event, Extent, Row, RowKey};
 
 /// Publishing waits for the index once this many checkpoints' worth of log is ahead of it.
 const CHECKPOINTS_BEHIND: u64 = 3;
 
+/// One page of the feed covers this much log, so that the engine is not held up.
+const FEED_BYTES: u64 = 128 << 10;
 /// About eight times what a message takes there.
 const INDEX_BYTES_PER_MESSAGE: u64 = 1024;
 
@@ -20,6 +22,8 @@ const INDEX_BYTES_PER_MESSAGE: u64 = 1024;
 pub(super) struct Storage {
     pub log: Log,
     pub crew: Arc<dyn Crew>,
+    /// What lies before this may be deleted at any moment.
+    pub log_start: Address,
     index: Index,
     settings: Arc<Settings>,
     /// The newest frame that has events.
@@ -46,6 +50,7 @@ impl Storage {
             time: Time::default(),
             checkpointing: None,
             shrunk_from: 0,
+            log_start: FIRST_ADDRESS,
         }
     }
 
@@ -227,6 +232,27 @@ impl Tape for Storage {
 
     fn row(&mut self, key: &RowKey) -> Result<Option<Row>> {
         self.look_up(|index| index.row(key))
+    }
+
+    fn frames_after(&mut self, address: Option<Address>) -> Result<(Vec<Framed>, Address)> {
+        let (segments, synced, mut frames) = (self.log.segments(), self.log.synced(), Vec::new());
+        let start =
+            address.map_or(synced, |address| if address == 0 { self.log_start } else { address });
+        let (mut scanner, mut end) = (Scanner::new(segments), start);
+        let expired =
+            || Error::NotFound(format!("the cursor {start}, which may be older than history,"));
+        if !(self.log_start..=synced).contains(&start) {
+            return Err(expired());
+        }
+        while end < synced && end - start < FEED_BYTES {
+            let Some(frame) = scanner.frame(end)? else { break };
+            frames.extend(
+                Body::decode(frame.body, frame.body_address())
+                    .map(|body| (frame.address..frame.end, body)),
+            );
+            end = frame.end;
+        }
+        if end == start && start < synced { Err(expired()) } else { Ok((frames, end)) }
     }
 
     fn versions(&mut self, conversation: Key) -> Result<Vec<u64>> {

@@ -1,13 +1,14 @@
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::parse::{one_or_many, or_default};
 use super::{
-    AgentProfile, Artifact, Attachment, Context, ContextChange, Control, Data, DeadLetter, Json,
-    LeaseId, Message, Page, Part, Published, Receipt, Registration, Report, Scope, Seq, Status,
-    Target, kind,
+    AgentProfile, Artifact, Attachment, Context, ContextChange, ContextWrite, Control, Data,
+    DeadLetter, Grant, Happenings, Json, LeaseId, Message, Page, Part, Published, Receipt,
+    Registration, Report, Scope, Seq, Settings, Status, Target, Token, kind,
 };
 
 /// Everything that can be asked of the bus. Each front end turns its input into these, and each
@@ -16,6 +17,7 @@ use super::{
 /// The methods of [`Bus`](crate::Bus) and [`Delivery`](crate::Delivery) of the same names describe
 /// them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -90,13 +92,7 @@ pub enum Command {
         conversation_id: String,
         snapshot_version: Option<u64>,
     },
-    WriteContext {
-        conversation_id: String,
-        expected_version: u64,
-        change: ContextChange,
-        /// The new version's number, where it is to skip some.
-        as_version: Option<u64>,
-    },
+    WriteContext(ContextWrite),
     RestrictContext {
         conversation_id: String,
         #[serde(deserialize_with = "one_or_many")]
@@ -168,6 +164,29 @@ pub enum Command {
     },
     /// The second half: all that has left history leaves the disk.
     Purge {},
+    /// Going offline for now: the agent keeps its leases until its heartbeats run out.
+    Detach {},
+    Events {
+        after: Option<u64>,
+    },
+    /// The limits that the bus runs with.
+    Settings {},
+    /// `hash` is the first 16 bytes, in hex, of the SHA-256 of `token`, 0xff, the secret, 0xff.
+    AddToken {
+        hash: String,
+        grant: Grant,
+    },
+    Authenticate {
+        hash: String,
+    },
+    Tokens {},
+    RevokeToken {
+        id: String,
+    },
+    Verify {},
+    Backup {
+        destination: PathBuf,
+    },
 }
 
 /// The answer to a [`Command`].
@@ -188,14 +207,32 @@ pub enum Reply {
     Status(Status),
     Agents(Vec<AgentProfile>),
     Scopes(Vec<Scope>),
-    Token(String),
+    Upload(String),
+    Token(Box<Token>),
+    Tokens(Vec<Token>),
+    Happenings(Happenings),
+    Settings(Box<Settings>),
     Attachment(Attachment),
     Part(Box<Part>),
+}
+
+impl Reply {
+    /// The size of the stored results that it repeats.
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        let of = |receipt: &Receipt| receipt.result.as_ref().map_or(0, Json::size);
+        (match self {
+            Self::Result(result) => result.size(),
+            Self::Receipt(receipt) => of(receipt),
+            Self::Published(published) => published.receipts.iter().map(of).sum(),
+            _ => 0,
+        }) as u64
+    }
 }
 
 /// How far an attempt has come. The third ACK is the completion.
 // The order of variants is part of the stored format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Ack {
     /// The message reached the agent.
@@ -206,6 +243,7 @@ pub enum Ack {
 
 /// Which messages a listing covers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Selection {
     /// All that the bus holds.

@@ -5,6 +5,7 @@ use super::Json;
 
 /// Points a message at a conversation's state.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct ContextRef {
     /// The conversation. A new one starts as `{}`, at version 0.
@@ -16,6 +17,7 @@ pub struct ContextRef {
 
 /// One immutable version of a conversation's state.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 pub struct Context {
     /// The conversation.
     pub conversation_id: String,
@@ -27,6 +29,7 @@ pub struct Context {
 
 /// How the next version of a context differs from the last.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum ContextChange {
     /// Replaces the state.
@@ -34,6 +37,23 @@ pub enum ContextChange {
     /// Stores only an addition. An array extends a state that is an array. An object's arrays
     /// extend the state's arrays of the same names, and its other members are set.
     Append(Json),
+}
+
+/// A conversation's next version, written by compare-and-set.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct ContextWrite {
+    /// The conversation.
+    pub conversation_id: String,
+    /// The version that must still be its latest. A new conversation is at 0.
+    pub expected_version: u64,
+    /// What changes.
+    pub change: ContextChange,
+    /// The new version's number, where it is to skip some.
+    pub as_version: Option<u64>,
+    /// Any string that is unique to this write, which makes it safe to repeat.
+    pub id: Option<String>,
 }
 
 impl ContextChange {

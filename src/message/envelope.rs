@@ -29,6 +29,7 @@ pub mod kind {
 
 /// A payload and its envelope.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a message, which is an object with a `target`")]
 #[non_exhaustive]
 pub struct Message {
@@ -55,6 +56,7 @@ pub struct Message {
     pub seq: Option<Seq>,
     /// Set by the bus.
     #[serde(default, deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
     pub created_at: Option<Timestamp>,
     /// 0 to 9, higher first. Waiting raises it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -67,9 +69,11 @@ pub struct Message {
     pub max_retries: Option<u32>,
     /// Not delivered before this time.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
     pub deliver_at: Option<Timestamp>,
     /// Dead if not begun by this time.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
     pub expires_at: Option<Timestamp>,
     /// Messages with one key are handled one at a time, in order.
     #[serde(skip_serializing_if = "Option::is_none")]

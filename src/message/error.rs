@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call did not succeed. Unless a variant says otherwise, nothing was stored.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Error {
     /// The input is malformed; the text names the field.
@@ -26,7 +27,7 @@ pub enum Error {
         /// The most that is allowed.
         limit: u64,
         /// The setting that holds the limit.
-        setting: &'static str,
+        setting: String,
     },
     /// The call contradicts what is stored, such as a known id with another payload.
     #[error("{0}")]
@@ -34,6 +35,12 @@ pub enum Error {
     /// What the call names does not exist, or is not the caller's to see.
     #[error("{0} was not found")]
     NotFound(String),
+    /// The token is missing, unknown or revoked.
+    #[error("the token is missing, unknown or revoked")]
+    Unauthorized,
+    /// A server gave an error that has no other form here.
+    #[error("{}", .0.message)]
+    Remote(Fault),
     /// The caller may not do this.
     #[error("{0}")]
     Forbidden(String),
@@ -55,7 +62,7 @@ pub enum Error {
     #[error("no outcome within {0:?}; the message is still on the bus")]
     Timeout(Duration),
     /// Too much is unfinished. Retry once agents have caught up.
-    #[error("{what} has too many unfinished messages; retry in {retry_after:?}")]
+    #[error("{what} has too much unfinished; retry in {retry_after:?}")]
     Busy {
         /// The bus, or the target that is at its limit.
         what: String,
@@ -78,6 +85,8 @@ pub enum Error {
         directory: PathBuf,
         /// The process that holds it.
         holder: String,
+        /// Its id.
+        pid: Option<u32>,
     },
     /// Confirmed data is damaged or missing.
     #[error("{0}; `tapebus repair` saves all that is readable")]
@@ -94,6 +103,7 @@ pub enum Error {
     },
     /// The operating system refused.
     #[error("cannot {action}: {cause}")]
+    #[serde(skip)]
     Io {
         /// What was being done.
         action: String,
@@ -102,7 +112,7 @@ pub enum Error {
     },
     /// The bus stopped while this call was under way, so it may or may not have taken effect.
     /// Reopen the bus and repeat it.
-    #[error("the outcome is unknown, because the bus stopped: {0}")]
+    #[error("the outcome is unknown, so repeat the call if it matters: {0}")]
     OutcomeUnknown(Arc<Error>),
     /// An earlier failure stopped the bus; reopen it.
     #[error("the bus has stopped: {0}")]
@@ -123,7 +133,8 @@ impl Error {
             Self::Forbidden(_) => "forbidden",
             Self::LeaseLost => "lease_lost",
             Self::StaleContext { .. } => "stale_context",
-            Self::Failed(fault) => &fault.code,
+            Self::Unauthorized => "unauthorized",
+            Self::Failed(fault) | Self::Remote(fault) => &fault.code,
             Self::Timeout(_) => "timeout",
             Self::Busy { .. } => "busy",
             Self::Deadlock { .. } => "deadlock",
@@ -156,6 +167,18 @@ impl Error {
         }
     }
 
+    /// Drops a first step of a field's path that the caller never wrote.
+    pub(crate) fn without(self, step: &str) -> Self {
+        match self {
+            Self::Invalid(text) => Self::Invalid(
+                text.strip_prefix(step)
+                    .map_or(&*text, |rest| rest.trim_start_matches(['.', ':', ' ']))
+                    .into(),
+            ),
+            other => other,
+        }
+    }
+
     /// Whether the call itself is at fault, so that repeating it cannot help.
     pub(crate) fn is_bad_input(&self) -> bool {
         matches!(
@@ -181,6 +204,7 @@ impl Error {
 
 /// An error as data: why a message is dead or cancelled, or why a call was refused.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Fault {
     /// A stable word, such as `failed`, `timeout`, `crashed`, `expired` or `cancelled`.
@@ -203,7 +227,7 @@ impl From<&Error> for Fault {
 }
 
 /// A place in the bus directory that does not hold what was written there.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Damage {
     /// The file.
     pub file: PathBuf,

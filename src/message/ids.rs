@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest, Sha256};
 
-use super::Error;
+use super::{Credential, Error};
 
 /// A name that many records share.
 pub(crate) type Name = Arc<str>;
@@ -15,6 +15,7 @@ pub(crate) type Name = Arc<str>;
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 pub struct Seq(pub u64);
 
 impl Seq {
@@ -138,6 +139,8 @@ pub(crate) struct Caller {
     pub agent: Option<Name>,
     pub is_admin: bool,
     pub session: Option<SessionId>,
+    /// `None` for one in the process that holds the bus.
+    pub token: Option<Credential>,
 }
 
 impl Caller {
@@ -146,7 +149,7 @@ impl Caller {
     }
 
     pub fn admin_of(namespace: Name) -> Self {
-        Self { namespace, agent: None, is_admin: true, session: None }
+        Self { namespace, agent: None, is_admin: true, session: None, token: None }
     }
 
     pub fn require_admin(&self) -> Result<(), Error> {

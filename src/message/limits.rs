@@ -14,7 +14,9 @@ fn at_most(
     what: impl Fn() -> String,
 ) -> Result<()> {
     match actual as u64 {
-        actual if actual > limit => Err(Error::TooLarge { what: what(), actual, limit, setting }),
+        actual if actual > limit => {
+            Err(Error::TooLarge { what: what(), actual, limit, setting: setting.into() })
+        }
         _ => Ok(()),
     }
 }

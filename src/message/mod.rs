@@ -15,9 +15,11 @@ mod settings;
 mod target;
 mod team;
 mod time;
+mod token;
+mod wire;
 
 pub use command::{Ack, Command, Completion, Failure, Reply, Selection};
-pub use context::{Context, ContextChange, ContextRef};
+pub use context::{Context, ContextChange, ContextRef, ContextWrite};
 pub use envelope::{Message, kind};
 pub use error::{Damage, Error, Fault, Result};
 pub(crate) use ids::{Caller, Key, Name, SessionId};
@@ -27,10 +29,13 @@ pub(crate) use parse::{explain, from_json, present};
 pub use policy::{Bridge, Capability, Limit};
 pub use registration::{Location, Registration};
 pub use report::{
-    AgentProfile, AgentStatus, AttemptOutcome, AttemptReport, Call, Counts, DeadLetter, Lifecycle,
-    Page, Published, Receipt, Report, State, Status,
+    AgentProfile, AgentStatus, AttemptOutcome, AttemptReport, Call, Counts, DeadLetter, Happening,
+    Happenings, Lifecycle, Page, Published, Receipt, Report, State, Status,
 };
 pub use settings::Settings;
 pub use target::{Target, TargetKind};
 pub use team::{Artifact, Attachment, Control, Data, Outcome, Part, Scope, topic};
 pub(crate) use time::{Now, Time, seconds};
+pub(crate) use token::Credential;
+pub use token::{Grant, Token};
+pub(crate) use wire::{FromBus, Refusal, ToAgent};

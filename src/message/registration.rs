@@ -7,6 +7,7 @@ use super::parse::or_default;
 
 /// What an agent tells the bus about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Registration {
@@ -43,7 +44,7 @@ pub struct Registration {
     #[serde(skip)]
     pub location: Location,
     /// Whether it may do all that an admin may. Only an admin's handle can grant this.
-    #[serde(skip)]
+    #[serde(rename = "admin", skip_serializing_if = "std::ops::Not::not")]
     pub is_admin: bool,
 }
 

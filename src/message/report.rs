@@ -3,12 +3,13 @@
 use std::fmt;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-use super::{Context, Error, Fault, Json, LeaseId, Message, Registration, Seq, Target};
+use super::{Context, Error, Fault, Json, LeaseId, Message, Registration, Seq, Target, present};
 
 /// Proof that a message is on disk.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Receipt {
     /// The message's id.
@@ -21,26 +22,39 @@ pub struct Receipt {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<State>,
     /// For a duplicate that is done, its result.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub result: Option<Json>,
 }
 
 /// How far a list of messages got.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 pub struct Published {
     /// A receipt for each message up to the first that was refused.
     pub receipts: Vec<Receipt>,
     /// Why the next one was refused. Neither it nor any after it was stored.
-    #[serde(serialize_with = "as_fault", skip_serializing_if = "Option::is_none")]
+    #[serde(default, with = "as_refusal", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "server", schemars(with = "Option<super::Refusal>"))]
     pub refused: Option<Error>,
 }
 
-fn as_fault<S: Serializer>(error: &Option<Error>, out: S) -> Result<S::Ok, S::Error> {
-    error.as_ref().map(Fault::from).serialize(out)
+mod as_refusal {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use crate::message::{Error, Refusal};
+
+    pub fn serialize<S: Serializer>(error: &Option<Error>, out: S) -> Result<S::Ok, S::Error> {
+        error.as_ref().map(Refusal::from).serialize(out)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Error>, D::Error> {
+        Ok(Option::<Refusal>::deserialize(input)?.map(Into::into))
+    }
 }
 
 /// Where a message has got to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
@@ -70,7 +84,8 @@ impl State {
 }
 
 /// A message and all that has happened to it.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Report {
     /// The message.
@@ -79,21 +94,34 @@ pub struct Report {
     pub state: State,
     /// Its deliveries, oldest first.
     pub attempts: Vec<AttemptReport>,
-    /// Its result, once it is done.
+    /// Its result, once it is done. In JSON it is `null` until then.
     pub result: Option<Json>,
     /// Why it is dead or cancelled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Fault>,
     /// When its next attempt is due, while it is retrying.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
     pub retry_at: Option<Timestamp>,
     /// When it ended.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
     pub ended_at: Option<Timestamp>,
 }
 
+impl Report {
+    /// JSON cannot tell a result of `null` from none, but the state can.
+    pub(crate) fn settled(self) -> Self {
+        Self {
+            result: self.result.or_else(|| (self.state == State::Done).then(Json::default)),
+            ..self
+        }
+    }
+}
+
 /// One delivery of a message.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct AttemptReport {
     /// The lease that it was given under.
@@ -107,12 +135,16 @@ pub struct AttemptReport {
     /// What went wrong.
     pub error: Option<String>,
     /// When the bus sent it.
+    #[cfg_attr(feature = "server", schemars(with = "String"))]
     pub delivered_at: Timestamp,
     /// When the agent had it.
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
     pub received_at: Option<Timestamp>,
     /// When the handler started.
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
     pub accepted_at: Option<Timestamp>,
     /// When it ended.
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
     pub ended_at: Option<Timestamp>,
     /// The handler's last progress note.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -121,13 +153,14 @@ pub struct AttemptReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent_state: Option<AgentStatus>,
     /// The messages that the handler sent or asked for, in order.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub calls: Vec<Seq>,
 }
 
 /// How an attempt ended.
 // The order of variants is part of the stored format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum AttemptOutcome {
@@ -150,7 +183,8 @@ pub enum AttemptOutcome {
 }
 
 /// Part of a listing.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 pub struct Page {
     /// Messages in the order of publishing.
     pub reports: Vec<Report>,
@@ -159,7 +193,8 @@ pub struct Page {
 }
 
 /// A dead message, with what is needed to find out why.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct DeadLetter {
     /// The message.
@@ -177,7 +212,8 @@ pub struct DeadLetter {
 }
 
 /// A link in a call chain.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Call {
     /// The message's id.
@@ -195,8 +231,45 @@ pub struct Call {
     pub state: State,
 }
 
+/// Part of the live feed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Happenings {
+    /// Oldest first.
+    pub events: Vec<Happening>,
+    /// Where to go on from.
+    pub cursor: u64,
+}
+
+/// Something that happened to a message or an agent. It holds no payload.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Happening {
+    /// Where to go on from, having seen this. Going on may repeat an event, but never misses one.
+    pub cursor: u64,
+    /// When.
+    #[cfg_attr(feature = "server", schemars(with = "String"))]
+    pub at: Timestamp,
+    /// `published`, `delivered`, `received`, `accepted`, `done`, `failed`, `timeout`, `crashed`,
+    /// `unavailable`, `released`, `dead`, `cancelled`, `redriven`, `online` or `offline`.
+    pub event: String,
+    /// The message's place in the order of publishing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seq: Option<Seq>,
+    /// Its id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// Its target.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<Target>,
+    /// The agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
+}
+
 /// The bus at a glance.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Status {
     /// How many messages are in each state.
@@ -210,7 +283,8 @@ pub struct Status {
 }
 
 /// How many of the messages that the bus holds are in each state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Counts {
     /// Waiting for a first attempt.
@@ -237,6 +311,7 @@ impl Counts {
 /// An agent at one moment.
 // Failed attempts store this as JSON, so a new field needs a default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct AgentStatus {
     /// Its name.
@@ -258,6 +333,7 @@ pub struct AgentStatus {
 
 /// An agent, as others can discover it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct AgentProfile {
     /// What it offers, with its present subscriptions.
@@ -268,6 +344,7 @@ pub struct AgentProfile {
 
 /// What an agent is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Lifecycle {

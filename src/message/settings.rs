@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Bridge, Capability, Error, Limit, Result, explain};
 
@@ -17,7 +17,7 @@ const MOST_NAME_BYTES: u64 = KIB;
 /// Every number that the bus goes by. The keys of `tapebus.toml` are these fields' names.
 ///
 /// No setting weakens durability.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Settings {
@@ -41,6 +41,7 @@ pub struct Settings {
     /// A message this many generations below its oldest ancestor is dead on arrival.
     pub max_hops: u32,
     /// Lower limits on unfinished messages, for single targets.
+    #[serde(skip_serializing)]
     pub limits: Vec<Limit>,
 
     /// The priority of a message that sets none.
@@ -82,8 +83,10 @@ pub struct Settings {
     /// Whether an agent's load is weighted by its measured latency and success.
     pub weighted_routing: bool,
     /// The capability dictionary. If it has entries, no other capability is accepted.
+    #[serde(skip_serializing)]
     pub capabilities: BTreeMap<String, Capability>,
     /// The only ways from one namespace into another.
+    #[serde(skip_serializing)]
     pub bridges: Vec<Bridge>,
 
     /// How long finished work is kept, at least.
@@ -108,6 +111,15 @@ pub struct Settings {
     /// The silence after which the last write is marked as synced.
     #[serde(with = "humantime_serde")]
     pub marker_delay: Duration,
+
+    /// The most connections that a server holds. Further ones wait to be accepted.
+    pub max_connections: u32,
+    /// A connection that neither sends nor reads for this long is closed.
+    #[serde(with = "humantime_serde")]
+    pub idle_timeout: Duration,
+    /// The most that waits for a session that reads slowly, before it is closed. A remote agent
+    /// holds at most half as much in messages, and all request bodies together take at most as much.
+    pub max_session_bytes: u64,
 }
 
 impl Default for Settings {
@@ -150,6 +162,9 @@ impl Default for Settings {
             checkpoint_bytes: 16 * MIB,
             ids_per_generation: 400_000,
             marker_delay: Duration::from_millis(100),
+            max_connections: 4096,
+            idle_timeout: Duration::from_secs(30),
+            max_session_bytes: 128 * MIB,
         }
     }
 }
@@ -168,6 +183,11 @@ impl Settings {
             .map_err(|error| located(error.path().to_string(), error.inner()))?;
         settings.check()?;
         Ok(settings)
+    }
+
+    /// The longest line or request body. Escapes and white space make one longer than what it stores.
+    pub(crate) fn max_frame_bytes(&self) -> u64 {
+        2 * self.max_completion_bytes
     }
 
     /// Raises the limits on input as far as they go.
@@ -189,6 +209,8 @@ impl Settings {
             ("max_name_bytes", self.max_name_bytes, 36, MOST_NAME_BYTES),
             ("priority", self.priority.into(), 0, 9),
             ("max_unfinished", self.max_unfinished, 1, u64::MAX),
+            ("max_connections", self.max_connections.into(), 1, 1 << 20),
+            ("max_session_bytes", self.max_session_bytes, MIB, 2048 * MIB),
             ("max_hops", self.max_hops.into(), 1, any),
             ("missed_heartbeats", self.missed_heartbeats.into(), 1, any),
             ("outage_threshold", self.outage_threshold.into(), 1, any),
@@ -217,6 +239,7 @@ impl Settings {
             ("retry_backoff", self.retry_backoff),
             ("max_retry_backoff", self.max_retry_backoff),
             ("heartbeat_interval", self.heartbeat_interval),
+            ("idle_timeout", self.idle_timeout),
             ("retention", self.retention),
             ("request_timeout", self.request_timeout),
         ];

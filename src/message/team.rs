@@ -6,8 +6,10 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use super::parse::{one_or_many, or_default};
 use super::{Error, Fault, Json, Result, State, present};
 
-/// Topics on which the bus itself publishes. Only admin agents may subscribe to them.
+/// Topics on which the bus itself publishes. Only admin agents may subscribe to those under `$bus`.
 pub mod topic {
+    /// Followed by a conversation's id: each new version of it, for those who may read it.
+    pub const CONTEXT: &str = "$context.";
     /// Every control action and `control_signal`.
     pub const CONTROL: &str = "$bus.control";
     /// Every failed attempt and `error`, and each subscription that is dropped.
@@ -18,6 +20,7 @@ pub mod topic {
 
 /// A scope bounds one task: only its members send into it and receive from it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Scope {
@@ -57,6 +60,7 @@ impl Scope {
 
 /// What an admin can do to an agent, a capability, a role or a scope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Control {
@@ -76,6 +80,7 @@ pub enum Control {
 
 /// How a message ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -145,6 +150,7 @@ impl<'de> Deserialize<'de> for Attachment {
 
 /// A name for content that has been uploaded, and who may read it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Artifact {

@@ -19,7 +19,7 @@ use self::tape::Tape;
 use crate::agent::{Agent, Until};
 use crate::bus::Bus;
 use crate::corpus::Reader;
-use crate::message::{Command, ContextChange, Error, Json, Registration, Result};
+use crate::message::{Command, ContextChange, ContextWrite, Error, Json, Registration, Result};
 use crate::session::{ChildAgent, Program};
 
 /// What a program needs in order to start at all. None of these holds a credential.
@@ -104,7 +104,7 @@ impl Replay {
     /// Replays to an agent in this process.
     pub async fn run(self, agent: Agent) -> Result<Verdict> {
         self.run_with(|bus, registration| {
-            agent.registered_as(registration).run_until(bus, Until::Drained)
+            agent.registered_as(registration).run_until(bus, Until::DRAINED)
         })
         .await
     }
@@ -120,7 +120,7 @@ impl Replay {
     ) -> Result<Verdict> {
         let program = confined(program, variables);
         self.run_with(|bus, registration| {
-            ChildAgent::new(registration, program).run_until(bus, Until::Drained)
+            ChildAgent::new(registration, program).run_until(bus, Until::DRAINED)
         })
         .await
     }
@@ -133,7 +133,7 @@ impl Replay {
     ) -> Result<Verdict> {
         let program = confined(program, variables);
         self.run_with(|bus, registration| {
-            ChildAgent::new(registration, program).exec_until(bus, Until::Drained)
+            ChildAgent::new(registration, program).exec_until(bus, Until::DRAINED)
         })
         .await
     }
@@ -194,12 +194,13 @@ impl Replay {
                 let addition = last
                     .filter(|(last, _)| last + 1 == *version)
                     .and_then(|(_, last)| ContextChange::addition(last, state));
-                let write = Command::WriteContext {
+                let write = Command::WriteContext(ContextWrite {
                     conversation_id: conversation_id.clone(),
                     expected_version: last.map_or(0, |(version, _)| version),
                     change: addition.unwrap_or_else(|| ContextChange::State(state.clone())),
                     as_version: Some(*version),
-                };
+                    id: None,
+                });
                 writes.push(bus.submit(write).await);
                 last = Some((*version, state));
             }

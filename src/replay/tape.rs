@@ -35,9 +35,11 @@ struct Run {
 }
 
 struct Sent {
+    id: String,
     call: Json,
     mask: Mask,
-    is_matched: bool,
+    /// The recorded call that it repeats.
+    matched: Option<usize>,
 }
 
 /// What is compared of a message. Ids are left out: they differ from run to run.
@@ -93,6 +95,12 @@ impl Run {
 
     /// Notes a call, and finds the recorded one that it repeats, whatever their order.
     fn play(&mut self, message: &Message, rules: &Rules) -> Result<usize> {
+        // On a real bus, a known id is the same call.
+        if let Some(first) =
+            self.sent.iter().find(|sent| sent.id == message.id).and_then(|sent| sent.matched)
+        {
+            return Ok(first);
+        }
         let (call, index) = (comparable(message), self.sent.len());
         // Only its own place in the list bears on which of its parts are ignored.
         let alone = || {
@@ -101,7 +109,12 @@ impl Run {
                 Json::of(&[vec![Json::default(); index], vec![call.clone()]].concat()),
             )])
         };
-        self.sent.push(Sent { mask: rules.mask(alone), call: call.clone(), is_matched: false });
+        self.sent.push(Sent {
+            id: message.id.clone(),
+            mask: rules.mask(alone),
+            call: call.clone(),
+            matched: None,
+        });
 
         let unused = || (0..self.recorded.len()).filter(|at| !self.is_used[*at]);
         let is_equivalent = |at: &usize| {
@@ -122,7 +135,7 @@ impl Run {
                 },
             ));
         };
-        (self.is_used[found], self.sent[index].is_matched) = (true, true);
+        (self.is_used[found], self.sent[index].matched) = (true, Some(found));
         Ok(found)
     }
 
@@ -133,7 +146,7 @@ impl Run {
         let absent = |index| Side { value: None, place: sent_place(index), mask: &nothing };
         let noted = |note| move |difference| Difference { note: Some(note), ..difference };
         let mut unmatched: Vec<usize> =
-            (0..self.sent.len()).filter(|at| !self.sent[*at].is_matched).collect();
+            (0..self.sent.len()).filter(|at| self.sent[*at].matched.is_none()).collect();
         let mut pairs = Vec::new();
         for &sent in &unmatched {
             let candidates = (0..self.recorded.len())

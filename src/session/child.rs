@@ -7,10 +7,10 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::program::Process;
-use super::{Frame, Outgoing, Program, Session, printable};
-use crate::agent::{Until, why_disconnected};
-use crate::bus::{Bus, Inbox, Incoming};
-use crate::message::{Ack, Error, Location, Registration, Result};
+use super::{Frame, Program, Session, printable};
+use crate::agent::Until;
+use crate::bus::{Bus, Delivery, Inbox, Incoming};
+use crate::message::{Ack, Command, Error, Location, Registration, Result};
 
 /// A program that ends this often in a row without reading a byte is broken, and no message is to blame.
 const FALSE_STARTS: u32 = 3;
@@ -31,6 +31,8 @@ pub struct ChildAgent {
 enum End {
     /// It was our decision.
     Finished,
+    /// The bus closed, or put it out.
+    Disconnected,
     Died(String),
     /// It died without having read anything.
     FalseStart(String),
@@ -50,8 +52,9 @@ impl ChildAgent {
         loop {
             let (process, stdin, stdout) = self.program.spawn(|command| command)?;
             let mut inbox = bus.connect(self.registration.clone()).await?;
-            match self.converse(&mut inbox, process, stdin, stdout, until).await {
-                End::Finished => return why_disconnected(&bus).await,
+            match self.converse(&mut inbox, process, stdin, stdout, &until).await {
+                End::Finished => return inbox.leave().await,
+                End::Disconnected => return inbox.why_ended().await,
                 End::Hung => {
                     tracing::warn!("{name} has stopped answering; starting it again");
                     inbox.leave().await?;
@@ -81,40 +84,44 @@ impl ChildAgent {
         mut process: Process,
         stdin: ChildStdin,
         stdout: ChildStdout,
-        until: Until,
+        until: &Until,
     ) -> End {
         let settings = inbox.bus().settings();
         let slots = self.registration.max_concurrency.unwrap_or(settings.max_concurrency);
-        // Escapes and white space make a frame longer than what it stores.
         let mut lines = Lines {
             reader: BufReader::with_capacity(1 << 16, stdout),
             line: Vec::new(),
-            limit: 2 * settings.max_completion_bytes,
+            limit: settings.max_frame_bytes(),
         };
         let mut input = Input { pipe: stdin, written: 0 };
         let (out, outgoing) = mpsc::unbounded_channel();
-        let mut session = Session::new(inbox.bus().clone(), self.registration.clone(), out);
-        let mut drained = pin!(inbox.drained());
-        let mut silent_timeouts = 0;
+        let (mut session, mut reached) =
+            (Session::new(inbox.bus().clone()), pin!(until.reached(inbox)));
+        let (mut silent_timeouts, mut is_stopping) = (0, false);
         let end = {
             let mut writing = pin!(input.write(outgoing));
             loop {
+                if is_stopping && session.is_idle() {
+                    break Some(End::Finished);
+                }
                 tokio::select! {
                     line = lines.next() => match line {
-                        Ok(Some(line)) => if hear(&mut session, &line).await { silent_timeouts = 0 },
+                        Ok(Some(line)) => if self.hear(&mut session, &line).await { silent_timeouts = 0 },
                         Ok(None) => break None,
                         Err(problem) => return End::Died(format!("{} {problem}", self.program.name())),
                     },
-                    () = &mut writing => unreachable!("the session keeps the channel open"),
+                    () = &mut writing => unreachable!("the channel stays open"),
+                    line = session.answered() => line.into_iter().for_each(|line| drop(out.send((line, None)))),
                     incoming = inbox.next() => {
-                        let Some(incoming) = incoming else { break Some(End::Finished) };
-                        silent_timeouts += u32::from(matches!(incoming, Incoming::Cancel { reason: "timeout", .. }));
+                        let Some(incoming) = incoming else { break Some(End::Disconnected) };
+                        silent_timeouts += u32::from(matches!(&incoming, Incoming::Cancel { reason, .. } if reason == "timeout"));
                         if silent_timeouts == slots {
                             return End::Hung;
                         }
-                        session.push(incoming);
+                        let line = session.push(&incoming);
+                        let _ = out.send((line, if let Incoming::Delivery(delivery) = incoming { Some(delivery) } else { None }));
                     }
-                    _ = &mut drained, if until == Until::Drained => break Some(End::Finished),
+                    () = &mut reached, if !is_stopping => is_stopping = true,
                     _ = process.0.wait() => break None,
                 }
             }
@@ -124,7 +131,7 @@ impl ChildAgent {
         // All that it wrote before it died still counts.
         let last_words = async {
             while let Ok(Some(line)) = lines.next().await {
-                hear(&mut session, &line).await;
+                self.hear(&mut session, &line).await;
             }
         };
         let _ = timeout(GRACE, last_words).await;
@@ -134,22 +141,43 @@ impl ChildAgent {
         };
         end.unwrap_or(if has_read_nothing { End::FalseStart(cause) } else { End::Died(cause) })
     }
-}
 
-/// Whether the line was a frame.
-async fn hear(session: &mut Session, line: &[u8]) -> bool {
-    let Some(frame) = Frame::parse(line) else {
-        if !line.trim_ascii().is_empty() {
-            tracing::info!(
-                "{}: {}",
-                session.registration.agent_id,
-                printable(String::from_utf8_lossy(line).trim_end())
-            );
+    /// Whether the line was a frame.
+    async fn hear(&self, session: &mut Session, line: &[u8]) -> bool {
+        let Some(mut frame) = Frame::parse(line) else {
+            if !line.trim_ascii().is_empty() {
+                tracing::info!(
+                    "{}: {}",
+                    self.registration.agent_id,
+                    printable(String::from_utf8_lossy(line).trim_end())
+                );
+            }
+            return false;
+        };
+        if let Ok(Command::Register(own)) = &mut frame.command {
+            **own = self.merged(std::mem::take(own));
         }
-        return false;
-    };
-    session.accept(frame).await;
-    true
+        session.accept(frame).await;
+        true
+    }
+
+    /// The program's own registration adds to the one made for it, so that it runs under any name
+    /// and transport.
+    fn merged(&self, own: Registration) -> Registration {
+        let given = self.registration.clone();
+        Registration {
+            capabilities: [given.capabilities, own.capabilities].concat(),
+            roles: [given.roles, own.roles].concat(),
+            subscriptions: own.subscriptions,
+            labels: own.labels.into_iter().chain(given.labels).collect(),
+            description: given.description.or(own.description),
+            max_concurrency: given.max_concurrency.or(own.max_concurrency),
+            version: given.version.or(own.version),
+            ttl_seconds: given.ttl_seconds.or(own.ttl_seconds),
+            max_retries: given.max_retries.or(own.max_retries),
+            ..given
+        }
+    }
 }
 
 struct Lines {
@@ -181,10 +209,10 @@ struct Input {
 
 impl Input {
     /// A program that has died is noticed by its exit, so a failed write only ends the writing.
-    async fn write(&mut self, mut outgoing: mpsc::UnboundedReceiver<Outgoing>) {
+    async fn write(&mut self, mut outgoing: mpsc::UnboundedReceiver<(String, Option<Delivery>)>) {
         let mut batch = Vec::new();
         while outgoing.recv_many(&mut batch, 256).await > 0 {
-            let text: String = batch.iter().map(|outgoing| outgoing.line.as_str()).collect();
+            let text: String = batch.iter().map(|(line, _)| line.as_str()).collect();
             let mut rest = text.as_bytes();
             while !rest.is_empty() {
                 let Ok(count) = self.pipe.write(rest).await else {
@@ -195,7 +223,7 @@ impl Input {
             }
             batch
                 .drain(..)
-                .filter_map(|outgoing| outgoing.delivery)
+                .filter_map(|(_, delivery)| delivery)
                 .for_each(|delivery| delivery.ack(Ack::Received));
         }
     }

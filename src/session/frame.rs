@@ -1,10 +1,9 @@
 use std::fmt;
 
+use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
-use serde::{Deserializer, Serialize};
 
-use crate::bus::Delivery;
-use crate::message::{Command, Error, Fault, Json, LeaseId, Message, Reply, Result};
+use crate::message::{Command, Error, Json, LeaseId, Result};
 
 /// A line from an agent: `op` names a [`Command`], and the other members are its fields.
 #[derive(Debug)]
@@ -43,7 +42,7 @@ impl Frame {
             .find(|(name, _)| name == "lease")
             .and_then(|(_, lease)| lease.parse().ok());
         let command = match syntax {
-            Ok(()) => Json::object([(&op, Json::object(members))]).parse(),
+            Ok(()) => Command::from_parts(&op, &members),
             Err(error) => Err(Error::Invalid(format!("the {op} frame is not valid JSON: {error}"))),
         };
         Some(Self { reference, lease, ends_attempt: op == "complete" || op == "fail", command })
@@ -64,56 +63,6 @@ impl<'de> Visitor<'de> for Collect<'_> {
             self.0.push(member);
         }
         Ok(())
-    }
-}
-
-/// A line to an agent.
-#[derive(Serialize)]
-#[serde(tag = "op", rename_all = "snake_case")]
-enum ToAgent<'a> {
-    Deliver {
-        lease: LeaseId,
-        attempt: u32,
-        message: &'a Message,
-    },
-    Cancel {
-        lease: LeaseId,
-        reason: &'a str,
-    },
-    Reply {
-        r#ref: &'a Json,
-        result: &'a Reply,
-    },
-    #[serde(rename = "reply")]
-    Refusal {
-        r#ref: &'a Json,
-        error: Fault,
-    },
-}
-
-impl ToAgent<'_> {
-    fn line(&self) -> String {
-        serde_json::to_string(self).expect("frames are JSON") + "\n"
-    }
-}
-
-pub(super) fn deliver(delivery: &Delivery) -> String {
-    ToAgent::Deliver {
-        lease: delivery.lease(),
-        attempt: delivery.attempt(),
-        message: delivery.message(),
-    }
-    .line()
-}
-
-pub(super) fn cancel(lease: LeaseId, reason: &str) -> String {
-    ToAgent::Cancel { lease, reason }.line()
-}
-
-pub(super) fn reply(reference: &Json, answer: &Result<Reply>) -> String {
-    match answer {
-        Ok(result) => ToAgent::Reply { r#ref: reference, result }.line(),
-        Err(error) => ToAgent::Refusal { r#ref: reference, error: error.into() }.line(),
     }
 }
 

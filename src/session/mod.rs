@@ -1,120 +1,158 @@
 //! The session protocol: the bus's commands as JSON objects, a line each, for agents in other
 //! processes. It carries commands and decides no rule.
 
+#[cfg(feature = "process")]
 mod child;
+#[cfg(feature = "process")]
 mod exec;
 mod frame;
+#[cfg(feature = "process")]
 mod program;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::future::pending;
 
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 
-pub use child::ChildAgent;
+#[cfg(feature = "process")]
+pub use self::{child::ChildAgent, program::Program};
 pub use frame::Frame;
-pub use program::{Program, printable};
 
 use crate::agent::fail_if_refused;
 use crate::bus::{Bus, Delivery, Incoming};
-use crate::message::{Command, Json, LeaseId, Registration, Reply, Result};
-
-/// A line for the agent, and the delivery that it carries, if any.
-struct Outgoing {
-    line: String,
-    delivery: Option<Delivery>,
-}
+use crate::engine::PendingReply;
+use crate::message::{Command, Json, LeaseId, Reply, Result, ToAgent};
 
 /// One agent's side of the protocol, whatever pipe it runs over.
-struct Session {
+pub(crate) struct Session {
     bus: Bus,
-    /// What the agent was registered as before it said anything.
-    registration: Registration,
+    has_left: bool,
     deliveries: BTreeMap<LeaseId, Delivery>,
-    out: mpsc::UnboundedSender<Outgoing>,
-    /// Each gives back the lease that it ended, if any.
-    calls: JoinSet<Option<LeaseId>>,
+    calls: FuturesUnordered<BoxFuture<'static, Answered>>,
+}
+
+struct Answered {
+    line: Option<String>,
+    /// The lease that the call ended, if any.
+    ended: Option<LeaseId>,
 }
 
 impl Session {
-    fn new(bus: Bus, registration: Registration, out: mpsc::UnboundedSender<Outgoing>) -> Self {
-        Self { bus, registration, deliveries: BTreeMap::new(), out, calls: JoinSet::new() }
+    pub fn new(bus: Bus) -> Self {
+        Self { bus, has_left: false, deliveries: BTreeMap::new(), calls: FuturesUnordered::new() }
     }
 
-    fn push(&mut self, incoming: Incoming) {
-        let outgoing = match incoming {
+    /// From now on the agent is the one that this handle acts as.
+    pub fn act_as(&mut self, bus: Bus) {
+        (self.bus, self.has_left) = (bus, false);
+    }
+
+    /// Whether the agent has said that it is going.
+    pub fn has_left(&self) -> bool {
+        self.has_left
+    }
+
+    /// The line that tells the agent.
+    pub fn push(&mut self, incoming: &Incoming) -> String {
+        match incoming {
             Incoming::Delivery(delivery) => {
                 self.deliveries.insert(delivery.lease(), delivery.clone());
-                Outgoing { line: frame::deliver(&delivery), delivery: Some(delivery) }
+                ToAgent::Deliver {
+                    lease: delivery.lease(),
+                    attempt: delivery.attempt(),
+                    message: delivery.message(),
+                }
+                .line()
             }
             Incoming::Cancel { lease, reason } => {
-                self.deliveries.remove(&lease);
-                Outgoing { line: frame::cancel(lease, reason), delivery: None }
+                self.deliveries.remove(lease);
+                ToAgent::Cancel { lease: *lease, reason }.line()
             }
-        };
-        let _ = self.out.send(outgoing);
+        }
     }
 
-    /// Queues a frame's command. Its answer goes out when it comes, so calls overlap.
-    async fn accept(&mut self, frame: Frame) {
-        while let Some(ended) = self.calls.try_join_next() {
-            ended.ok().flatten().map(|lease| self.deliveries.remove(&lease));
-        }
-        let Frame { reference, lease, ends_attempt, command } = frame;
-        let delivery = lease.and_then(|lease| self.deliveries.get(&lease)).cloned();
-        let answer = match (command.map(|command| self.adapted(command)), &delivery) {
+    /// Queues a frame's command. Its answer comes from [`Session::answered`], so calls overlap.
+    pub async fn accept(&mut self, Frame { reference, lease, ends_attempt, command }: Frame) {
+        self.has_left |= matches!(command, Ok(Command::Leave { .. }));
+        let delivery = lease.and_then(|lease| self.deliveries.get(&lease));
+        let answer = match (command, delivery) {
             (Ok(command), Some(delivery)) => delivery.submit(command).await,
             (Ok(command), None) => self.bus.submit(command).await,
             (Err(error), _) => Err(error).into(),
         };
-        let out = self.out.clone();
-        self.calls.spawn(async move {
-            let is_settled =
-                report(&out, reference, delivery.filter(|_| ends_attempt), answer.await).await;
-            lease.filter(|_| ends_attempt && is_settled)
-        });
+        self.calls
+            .push(settle(reference, delivery.filter(|_| ends_attempt).cloned(), answer).boxed());
     }
 
-    /// The agent's own registration adds to the one made for it, so that one program runs under
-    /// any name and transport.
-    fn adapted(&self, command: Command) -> Command {
-        let Command::Register(own) = command else { return command };
-        let given = self.registration.clone();
-        Command::Register(Box::new(Registration {
-            agent_id: given.agent_id,
-            capabilities: [given.capabilities, own.capabilities].concat(),
-            roles: [given.roles, own.roles].concat(),
-            labels: own.labels.into_iter().chain(given.labels).collect(),
-            description: given.description.or(own.description),
-            max_concurrency: given.max_concurrency.or(own.max_concurrency),
-            version: given.version.or(own.version),
-            ttl_seconds: given.ttl_seconds.or(own.ttl_seconds),
-            max_retries: given.max_retries.or(own.max_retries),
-            location: given.location,
-            ..*own
-        }))
+    /// Waits for a call to be answered, and gives the line for it if the agent wants one.
+    pub async fn answered(&mut self) -> Option<String> {
+        let Some(Answered { line, ended }) = self.calls.next().await else {
+            return pending().await;
+        };
+        ended.map(|lease| self.deliveries.remove(&lease));
+        line
+    }
+
+    pub fn calls_in_flight(&self) -> usize {
+        self.calls.len()
+    }
+
+    /// Whether the agent holds no message.
+    pub fn is_idle(&self) -> bool {
+        self.deliveries.is_empty()
     }
 }
 
-/// Tells whoever can act on it how a call went. False if the agent may yet answer its delivery again.
-async fn report(
-    out: &mpsc::UnboundedSender<Outgoing>,
+/// Tells whoever can act on it how a call went. `ending` is the delivery that the call answers.
+async fn settle(
     reference: Option<Json>,
     ending: Option<Delivery>,
-    answer: Result<Reply>,
-) -> bool {
-    match (reference, answer) {
-        (Some(reference), answer) => {
-            let _ = out.send(Outgoing { line: frame::reply(&reference, &answer), delivery: None });
-            !answer.is_err_and(|error| error.is_bad_input())
-        }
-        (None, Ok(_)) => true,
-        (None, Err(error)) => {
-            tracing::warn!("a frame from the agent was refused: {}", printable(&error.to_string()));
-            if let Some(delivery) = ending {
-                fail_if_refused(&delivery, &error).await;
+    answer: PendingReply,
+) -> Answered {
+    let (answer, ended) = (answer.await, ending.as_ref().map(Delivery::lease));
+    match (reference, &answer) {
+        (Some(reference), _) => {
+            // Told that its answer was refused, the agent may give another.
+            let may_answer_again = answer.as_ref().is_err_and(|error| error.is_bad_input());
+            Answered {
+                line: Some(reply_line(&reference, &answer)),
+                ended: ended.filter(|_| !may_answer_again),
             }
-            true
+        }
+        (None, Ok(_)) => Answered { line: None, ended },
+        (None, Err(error)) => {
+            if error.is_bad_input() {
+                tracing::warn!(
+                    "a frame from an agent was refused: {}",
+                    printable(&error.to_string())
+                );
+            }
+            if let Some(delivery) = ending {
+                fail_if_refused(&delivery, error).await;
+            }
+            Answered { line: None, ended }
         }
     }
+}
+
+pub(crate) fn reply_line(reference: &Json, answer: &Result<Reply>) -> String {
+    match answer {
+        Ok(result) => ToAgent::Reply { r#ref: reference, result }.line(),
+        Err(error) => ToAgent::Refusal { r#ref: reference, error: error.into() }.line(),
+    }
+}
+
+/// Text that a terminal shows as it is: control characters are spelled out, not obeyed.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let is_unsafe =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    text.chars()
+        .map(|c| if is_unsafe(c) { c.escape_debug().to_string() } else { c.to_string() })
+        .collect()
 }

@@ -1,4 +1,3 @@
-use std::borrow::Cow;
 use std::ffi::OsString;
 use std::process::Stdio;
 
@@ -69,16 +68,4 @@ impl Drop for Process {
             let _ = kill_process_group(group, Signal::KILL);
         }
     }
-}
-
-/// Text that a terminal shows as it is: control characters are spelled out, not obeyed.
-pub fn printable(text: &str) -> Cow<'_, str> {
-    let is_unsafe =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(is_unsafe) {
-        return text.into();
-    }
-    text.chars()
-        .map(|c| if is_unsafe(c) { c.escape_debug().to_string() } else { c.to_string() })
-        .collect()
 }

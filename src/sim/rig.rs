@@ -100,6 +100,7 @@ impl Rig {
                 agent: Some(agent.into()),
                 is_admin: agent == "admin",
                 session: Some(session),
+                token: None,
             }),
             pushes,
         )

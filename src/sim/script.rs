@@ -262,6 +262,7 @@ impl Script {
                             if attempt > 1 { format!(" attempt={attempt}") } else { String::new() }
                         )
                     }
+                    Push::Replaced => format!("{agent} replaced"),
                     Push::Cancel { lease, reason } => {
                         let ((_, id), _) =
                             self.leases.iter().find(|(_, held)| **held == lease).unwrap();

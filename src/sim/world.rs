@@ -400,7 +400,7 @@ impl World {
                 (Promised::Switched(switch, number), Ok(_)) => {
                     self.model.switches.confirmed(switch, number)
                 }
-                (Promised::Uploaded(content), Ok(Reply::Token(token))) => {
+                (Promised::Uploaded(content), Ok(Reply::Upload(token))) => {
                     uploads.push((content, token))
                 }
                 (_, Err(Error::DiskFull)) => self.tally.disk_full += 1,

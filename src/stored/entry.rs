@@ -90,6 +90,8 @@ pub(crate) enum Term {
     IsNotice,
     /// A copy for a subscriber.
     OnTopic,
+    /// How long a remote agent has extended its present lease for.
+    LeasedUntil(Time),
     /// Its copies lie between these, among other messages.
     Copies {
         first: Seq,
@@ -174,6 +176,10 @@ impl Entry {
 
     pub fn is_redriven(&self) -> bool {
         term!(self, Term::Redriven { .. } => ()).is_some()
+    }
+
+    pub fn leased_until(&self) -> Option<Time> {
+        term!(self, Term::LeasedUntil(time) => time)
     }
 
     pub fn copies(&self) -> Option<(Seq, Seq)> {

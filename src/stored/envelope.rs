@@ -154,6 +154,23 @@ pub(crate) enum Parcel {
 }
 
 impl Parcel {
+    /// About what it takes in memory.
+    pub fn bytes(&self) -> u64 {
+        let content = match self {
+            Self::Sealed(_, envelope) => envelope.len(),
+            Self::Open(message) => {
+                message.weight()
+                    + message
+                        .outcomes
+                        .iter()
+                        .flat_map(|it| &it.result)
+                        .map(Json::size)
+                        .sum::<usize>()
+            }
+        };
+        (size_of::<Message>() + content) as u64
+    }
+
     pub fn open(self) -> Message {
         match self {
             Self::Sealed(stamp, envelope) => {

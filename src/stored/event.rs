@@ -91,6 +91,10 @@ pub(crate) enum Event {
     ChunkForgotten(Key),
     /// Something that messages shared is gone, so when it was last used no longer matters.
     Unshared(Shared),
+    Extended {
+        seq: Seq,
+        until: Time,
+    },
 }
 
 impl Event {
@@ -104,6 +108,7 @@ impl Event {
             | Self::AttemptEnded { seq, .. }
             | Self::Requeued { seq, .. }
             | Self::Ended { seq, .. }
+            | Self::Extended { seq, .. }
             | Self::Spread { seq, .. }
             | Self::Redriven { seq, .. } => Some(seq),
             _ => None,

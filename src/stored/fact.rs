@@ -35,6 +35,14 @@ pub(crate) enum Fact {
         blob: Key,
     },
     Blob(Blob),
+    /// Keeps a stranger from opening a scope of the same name, and so reading what was said in it.
+    ClosedScope {
+        key: Key,
+        owner: Option<Name>,
+        at: Time,
+    },
+    /// An access token, by the hash of its secret, with its [`Token`](crate::Token) as JSON.
+    Token(Key, String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,6 +57,8 @@ pub(crate) enum FactKey {
     ContextGuard(Key),
     Artifact(Key),
     Blob(Key),
+    ClosedScope(Key),
+    Token(Key),
 }
 
 impl Fact {
@@ -72,6 +82,8 @@ impl Fact {
             Self::ContextGuard(conversation, _) => FactKey::ContextGuard(*conversation),
             Self::Artifact { name, .. } => FactKey::Artifact(*name),
             Self::Blob(blob) => FactKey::Blob(blob.key),
+            Self::ClosedScope { key, .. } => FactKey::ClosedScope(*key),
+            Self::Token(hash, _) => FactKey::Token(*hash),
         }
     }
 }
@@ -84,7 +96,9 @@ pub(crate) struct AgentRecord {
     pub registration: String,
     pub is_remote: bool,
     pub is_admin: bool,
-    pub offline_since: Option<Time>,
+    pub is_online: bool,
+    /// When it came or went.
+    pub since: Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -97,11 +97,12 @@ fn samples() -> Samples {
             registration: "{}".into(),
             is_remote: true,
             is_admin: false,
-            offline_since: Some(TIME),
+            is_online: true,
+            since: TIME,
         },
     );
     let (fact, snapshot) =
-        (Fact::Agent(agent), Snapshot { pin: PIN, content: EXTENT, shape: b'[' });
+        (Fact::Agent(agent), Snapshot { pin: PIN, content: EXTENT, shape: b'[', write: Some(KEY) });
     let cancelling = Fact::Cancelling { what: Cancellation::Trace(KEY), since: SEQ };
     samples.add(
         "event",
@@ -129,6 +130,7 @@ fn samples() -> Samples {
             Event::Spread { seq, awaited: vec![KEY] },
             Event::ChunkStored { chunk: KEY, content: EXTENT },
             Event::ChunkForgotten(KEY),
+            Event::Extended { seq, until: TIME },
             Event::Unshared(Shared::Blob(KEY)),
         ],
     );
@@ -156,6 +158,7 @@ fn samples() -> Samples {
             Term::IsControl,
             Term::IsNotice,
             Term::OnTopic,
+            Term::LeasedUntil(TIME),
             Term::Copies { first: Seq(8), last: Seq(9) },
         ],
     );
@@ -209,6 +212,8 @@ fn samples() -> Samples {
         ),
         Fact::ContextGuard(KEY, guard.clone()),
         Fact::Artifact { name: KEY, blob: KEY },
+        Fact::ClosedScope { key: KEY, owner: Some(name.clone()), at: TIME },
+        Fact::Token(KEY, "{}".into()),
         Fact::Blob(Blob { key: KEY, name: KEY, bytes: 9, chunks: vec![KEY], guard, written: TIME }),
     ];
     samples.add("fact-key", facts.iter().map(Fact::key));

@@ -44,4 +44,6 @@ pub(crate) struct Snapshot {
     pub content: Extent,
     /// The state's first byte, which says what can be added to it.
     pub shape: u8,
+    /// The id of the call that wrote it, if that had one.
+    pub write: Option<Key>,
 }

@@ -2,18 +2,15 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::disk::{Disk, OsDisk, if_present};
 use crate::engine::{Replay, lost_start};
 use crate::log::{LogCopy, Recovery, Scanner, Segments, Stop};
 use crate::message::{Error, Result, Settings};
 
-/// A running bus may delete a segment just as it is about to be copied.
-const TRIES: u32 = 5;
-
 /// What [`backup`] copied.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Backup {
     /// The bytes of log.
@@ -54,10 +51,7 @@ pub fn backup(directory: impl AsRef<Path>, destination: impl AsRef<Path>) -> Res
         });
         copied.inspect_err(|_| drop(fs::remove_dir_all(&draft)))
     };
-    (1..TRIES).fold(attempt(), |last, _| match last {
-        Err(error) if error.is_storage_failure() && !error.is_out_of_space() => attempt(),
-        settled => settled,
-    })
+    super::beside_a_running_bus(attempt)
 }
 
 /// The log only grows at its head, so any run of intact frames from its start is a state that the

@@ -77,16 +77,19 @@ impl Archive for History {
 }
 
 impl Census {
-    /// `proven` is what the index vouches for. `keep` gets every frame that is intact.
+    /// `proven` is what the index vouches for. `keep` gets every intact frame before `end`.
     pub fn take(
         segments: &Arc<Segments>,
         proven: Address,
+        end: Address,
         mut keep: impl FnMut(&Frame) -> Result<()>,
     ) -> Result<Self> {
         let (mut census, mut walk) = (Self::default(), Recovery::new(segments, None, proven)?);
         let origin = walk.position();
         loop {
-            while let Some(frame) = walk.next_frame()? {
+            while walk.position() < end
+                && let Some(frame) = walk.next_frame()?
+            {
                 match Body::decode(frame.body, frame.body_address()) {
                     Some(body) => census.apply(body),
                     None if frame.body.is_empty() => {}
@@ -99,6 +102,9 @@ impl Census {
                     }
                 }
                 keep(&frame)?;
+            }
+            if walk.position() >= end {
+                break;
             }
             match walk.examine()? {
                 Stop::End => break,
@@ -119,9 +125,16 @@ impl Census {
                 }
             }
         }
-        census.damage.extend(lost_start(segments, origin, &census.ledger));
+        // The trim that explains a running bus's start may come after `end`.
+        census
+            .damage
+            .extend(lost_start(segments, origin, &census.ledger).filter(|_| end == Address::MAX));
         census.conclude();
         Ok(census)
+    }
+
+    pub fn messages(&self) -> u64 {
+        self.ledger.live_count() + self.history.finished.len() as u64
     }
 
     fn apply(&mut self, body: Body) {

@@ -78,7 +78,7 @@ fn salvage(damaged: &Arc<dyn Disk>, fresh: Arc<dyn Disk>, settings: &Settings) -
         checkpoint.as_ref().and_then(|replay| replay.index.written()).map_or(0, |mark| mark.end);
     let start = Recovery::new(&segments, None, 0)?.position();
     let mut copy = LogCopy::create(fresh, new_salt(), start, settings)?;
-    let mut census = Census::take(&segments, proven, |frame| copy.keep(frame))?;
+    let mut census = Census::take(&segments, proven, Address::MAX, |frame| copy.keep(frame))?;
 
     let logged = census.ledger.totals();
     if census.has_lost_its_end {
@@ -99,7 +99,7 @@ fn salvage(damaged: &Arc<dyn Disk>, fresh: Arc<dyn Disk>, settings: &Settings) -
 
     let id_of = |seq: &Seq| census.ledger[*seq].message(&*segments).map(|message| message.id);
     Ok(Repair {
-        saved: (census.ledger.after(Seq::MIN).count() + census.history.finished.len()) as u64,
+        saved: census.messages(),
         may_run_again: census.in_doubt.iter().map(id_of).collect::<Result<_>>()?,
         may_have_lost_more: census.has_lost_its_end || has_lost_its_start(logged.log_start, start),
         lost: census.lost.into_iter().map(|(seq, id)| LostMessage { seq, id }).collect(),
@@ -143,7 +143,8 @@ fn closing_record(census: &Census, totals: Totals) -> (Vec<u8>, u64) {
             let latest = census.history.rows.get(&RowKey::LatestSnapshot(conversation));
             let is_latest =
                 !matches!(latest, Some(Row::Snapshot(latest)) if latest.pin.version > version);
-            let snapshot = Snapshot { pin: Pin { version, base }, content, shape: empty[0] };
+            let snapshot =
+                Snapshot { pin: Pin { version, base }, content, shape: empty[0], write: None };
             Body::push_event(
                 &mut body,
                 &Event::ContextWritten { conversation, snapshot, is_latest, is_copy: false },

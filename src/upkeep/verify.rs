@@ -1,10 +1,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::census::{Census, checksum};
-use crate::disk::Disk;
+use crate::disk::{Disk, OsDisk};
 use crate::engine::{Replay, index_error, rebuild};
 use crate::index::{self, IndexError};
 use crate::log::{Address, Segments};
@@ -12,7 +12,7 @@ use crate::message::{Damage, Result, Seq, Settings};
 use crate::stored::{Row, RowKey};
 
 /// What [`verify`] found.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verification {
     /// How many records passed their checksums.
@@ -42,10 +42,11 @@ pub(crate) fn verify_disk(disk: &Arc<dyn Disk>, settings: &Settings) -> Result<V
     let index = Replay::from_checkpoint(&segments, &unchanging);
     let mark = index.as_ref().ok().and_then(|replay| replay.as_ref()?.index.written());
     let mut end = 0;
-    let mut census = Census::take(&segments, mark.map_or(0, |mark| mark.end), |frame| {
-        end = frame.synced;
-        Ok(())
-    })?;
+    let mut census =
+        Census::take(&segments, mark.map_or(0, |mark| mark.end), Address::MAX, |frame| {
+            end = frame.synced;
+            Ok(())
+        })?;
     damage.append(&mut census.damage);
 
     let is_log_whole = damage.is_empty();
@@ -64,14 +65,32 @@ pub(crate) fn verify_disk(disk: &Arc<dyn Disk>, settings: &Settings) -> Result<V
         }
         Err(error) => return Err(index_error(&segments, error)),
     };
-    let messages = (census.ledger.after(Seq::MIN).count() + census.history.finished.len()) as u64;
-    Ok(Verification {
-        records: census.records,
-        messages,
-        damage,
-        index_rebuilt,
-        torn_bytes: census.torn_bytes,
+    Ok(Verification { damage, index_rebuilt, ..summarize(&census) })
+}
+
+/// Checks the log of a bus that is running, up to `end`, all of which is synced.
+pub(crate) fn verify_running(directory: &Path, end: Address) -> Result<Verification> {
+    let disk: Arc<dyn Disk> = Arc::new(OsDisk::new(directory)?);
+    let attempt = || {
+        let (segments, mut damage) = Segments::survey(disk.clone(), 0)?;
+        let mut census = Census::take(&Arc::new(segments), end, end, |_| Ok(()))?;
+        damage.append(&mut census.damage);
+        Ok(Verification { damage, ..summarize(&census) })
+    };
+    // Only damage that is there on a second look is real.
+    super::beside_a_running_bus(|| {
+        attempt().and_then(|first| if first.damage.is_empty() { Ok(first) } else { attempt() })
     })
+}
+
+fn summarize(census: &Census) -> Verification {
+    Verification {
+        records: census.records,
+        messages: census.messages(),
+        damage: Vec::new(),
+        index_rebuilt: false,
+        torn_bytes: census.torn_bytes,
+    }
 }
 
 fn compare(indexed: &Replay, logged: &Census) -> Result<(), IndexError> {

@@ -9,20 +9,10 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::sandbox::{Sandbox, json_lines, task};
+use crate::sandbox::{Sandbox, json_lines, task, wait_until};
 
 const MESSAGES: usize = 6000;
 const KILLS: usize = 10;
-
-fn wait_until(mut is_true: impl FnMut() -> bool) {
-    for _ in 0..60_000 {
-        if is_true() {
-            return;
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    panic!("it never happened");
-}
 
 #[test]
 fn nothing_confirmed_is_lost_and_nothing_completed_runs_again() {

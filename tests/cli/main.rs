@@ -6,6 +6,7 @@ mod input;
 mod kills;
 mod replay;
 mod sandbox;
+mod server;
 mod team;
 mod upkeep;
 mod work;

@@ -1,6 +1,7 @@
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -45,7 +46,7 @@ impl Sandbox {
                 false => command.arg(word),
             };
         }
-        command.current_dir(&self.0).env_remove("TAPEBUS_BUS").stdin(Stdio::null());
+        command.current_dir(&self.0).env_remove("TAPEBUS_BUS").env_remove("TAPEBUS_TOKEN").env_remove("TAPEBUS_NAMESPACE").stdin(Stdio::null());
         command
     }
 
@@ -119,4 +120,16 @@ pub fn task(id: impl ToString, payload: impl serde::Serialize) -> Value {
 
 pub fn json_lines(values: impl IntoIterator<Item = Value>) -> String {
     values.into_iter().map(|value| format!("{value}\n")).collect()
+}
+
+/// Another process is making it true.
+pub fn wait_until(mut is_true: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while started.elapsed() < Duration::from_secs(60) {
+        if is_true() {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    panic!("it never happened");
 }

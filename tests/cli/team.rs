@@ -81,9 +81,7 @@ fn the_dictionary_limits_and_bridges_come_from_the_settings_file() {
     );
     sandbox.publish([task("m1", 1)]);
     sandbox.write("more", task("m2", 1).to_string());
-    sandbox
-        .run("publish more")
-        .refused("capability labour has too many unfinished messages; retry in");
+    sandbox.run("publish more").refused("capability labour has too much unfinished; retry in");
     sandbox.write(
         "across",
         json!({"id": "x", "target": {"type": "agent", "name": "w", "namespace": "default"}})

@@ -211,7 +211,7 @@ async fn a_backup_of_a_busy_bus_holds_all_that_was_confirmed_before_it_began() {
         );
     }
     sandbox.run("backup copy-1").refused("is not empty");
-    sandbox.run("verify").refused(&format!("is held by process {}", std::process::id()));
+    sandbox.run("repair").refused(&format!("is held by process {}", std::process::id()));
     publishing.abort();
 }
 

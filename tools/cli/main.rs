@@ -11,6 +11,7 @@ mod options;
 mod output;
 mod publish;
 mod replay;
+mod serve;
 mod team;
 mod upkeep;
 mod work;
@@ -45,6 +46,13 @@ enum Command {
     Publish(publish::Publish),
     /// Run a program as an agent
     Work(work::Work),
+    /// Serve the bus over HTTP and WebSocket
+    Serve(serve::Serve),
+    /// Make, list or revoke access tokens
+    #[command(subcommand)]
+    Token(serve::Token),
+    /// Follow what happens to messages and agents
+    Tail(serve::Tail),
     /// Show a message, its attempts and its result
     Show(inspect::Show),
     /// Count the messages in each state, and say what is wrong
@@ -114,6 +122,9 @@ async fn run(Arguments { global, command }: Arguments) -> anyhow::Result<Finding
         Command::Demo => demo::run(&global).await?,
         Command::Publish(command) => command.run(&global).await?,
         Command::Work(command) => command.run(&global).await?,
+        Command::Serve(command) => command.run(&global).await?,
+        Command::Token(command) => command.run(&global).await?,
+        Command::Tail(command) => command.run(&global).await?,
         Command::Show(command) => command.run(&global).await?,
         Command::Status => inspect::status(&global).await?,
         Command::Agents(command) => command.run(&global).await?,
@@ -131,9 +142,9 @@ async fn run(Arguments { global, command }: Arguments) -> anyhow::Result<Finding
         Command::Record(command) => command.run(&global).await?,
         Command::Import(command) => command.run(&global)?,
         Command::Replay(command) => return command.run(&global).await,
-        Command::Verify => return upkeep::verify(&global),
+        Command::Verify => return upkeep::verify(&global).await,
         Command::Repair => upkeep::repair(&global)?,
-        Command::Backup(command) => command.run(&global)?,
+        Command::Backup(command) => command.run(&global).await?,
         Command::Erase(command) => command.run(&global).await?,
         Command::Drill(command) => return command.run(&global).await,
         Command::DrillLoad(load) => load.run().await?,
@@ -147,8 +158,12 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let log = tracing_subscriber::fmt().with_writer(io::stderr);
     log.without_time().with_target(false).with_level(false).init();
-    // The bus has threads of its own, and one more for callers keeps up with them.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    // The bus has threads of its own, and one more keeps up with them, unless it serves many clients.
+    let mut runtime = match arguments.command {
+        Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = runtime.enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(arguments))) {
         Ok(finding) => ExitCode::from(finding as u8),
         Err(error) => {

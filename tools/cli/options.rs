@@ -9,61 +9,62 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use clap::Args;
 use tapebus::corpus::Filter;
+use tapebus::server::{Options, Server};
 use tapebus::session::Program;
 use tapebus::{Bus, Error, Timestamp};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// How long to wait for another short command to let go of the directory.
-const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Global {
-    /// The bus directory [default: .tapebus]
-    #[arg(long, global = true, env = "TAPEBUS_BUS", value_name = "DIR")]
+    /// The bus directory, or a server's URL with its token in TAPEBUS_TOKEN [default: .tapebus]
+    #[arg(long, global = true, env = "TAPEBUS_BUS", value_name = "DIR|URL")]
     pub bus: Option<PathBuf>,
-    /// The namespace to act in
-    #[arg(
-        long,
-        global = true,
-        env = "TAPEBUS_NAMESPACE",
-        default_value = "default",
-        value_name = "NAME"
-    )]
-    namespace: String,
+    /// The namespace to act in [default: the token's, or `default`]
+    #[arg(long, global = true, env = "TAPEBUS_NAMESPACE", value_name = "NAME")]
+    namespace: Option<String>,
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
 }
 
 impl Global {
-    pub fn directory(&self) -> &Path {
+    pub fn address(&self) -> &Path {
         self.bus.as_deref().unwrap_or(Path::new(".tapebus"))
     }
 
     /// Opens the bus, which must exist.
     pub async fn open(&self) -> Result<Bus> {
-        self.connect(false).await
+        self.connect(false, true).await
     }
 
     pub async fn open_or_create(&self) -> Result<Bus> {
-        self.connect(true).await
+        self.connect(true, true).await
     }
 
-    async fn connect(&self, may_create: bool) -> Result<Bus> {
-        let directory = self.directory();
-        anyhow::ensure!(
-            !directory.to_string_lossy().contains("://"),
-            "--bus: expected a directory, found a URL"
-        );
+    /// Opens the directory in this process.
+    pub async fn hold(&self) -> Result<Bus> {
+        anyhow::ensure!(!self.is_url(), "--bus: this needs the directory itself, not a URL");
+        self.connect(true, false).await
+    }
+
+    pub fn is_url(&self) -> bool {
+        self.address().to_string_lossy().contains("://")
+    }
+
+    async fn connect(&self, may_create: bool, may_join: bool) -> Result<Bus> {
         let started = Instant::now();
-        loop {
-            match Bus::builder(directory).create(may_create).open().await {
+        let bus = loop {
+            match Bus::builder(self.address()).create(may_create).join(may_join).open().await {
                 Err(Error::Held { .. }) if started.elapsed() < PATIENCE => {
-                    tokio::time::sleep(PATIENCE / 100).await
+                    tokio::time::sleep(PATIENCE / 200).await
                 }
-                opened => return Ok(opened?.namespace(&self.namespace)?),
+                opened => break opened?,
             }
-        }
+        };
+        Ok(self.namespace.as_ref().map_or(Ok(bus.clone()), |namespace| bus.namespace(namespace))?)
     }
 }
 
@@ -150,4 +151,11 @@ pub fn scratch_directory(purpose: &str) -> Result<tempfile::TempDir> {
         .prefix(&format!("tapebus-{purpose}-"))
         .tempdir()
         .context("cannot make a scratch directory")
+}
+
+/// Serves the directory to other commands, if this process holds it. Failing to is no reason to stop.
+pub async fn share(bus: &Bus) -> Option<Server> {
+    bus.directory()?;
+    let served = bus.serve(Options::for_the_directory()).await;
+    served.inspect_err(|error| eprintln!("other commands cannot reach this bus: {error}")).ok()
 }

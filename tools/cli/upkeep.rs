@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Args;
 use tapebus::upkeep::{self, Repair, Verification};
-use tapebus::{Erasure, json};
+use tapebus::{Erasure, Error, json};
 
 use crate::Finding;
 use crate::options::{Global, name_and_value};
@@ -14,8 +14,11 @@ use crate::output::counted;
 /// A list for people stops here; `--json` has all of it.
 const LISTED: usize = 20;
 
-pub fn verify(global: &Global) -> Result<Finding> {
-    let found = upkeep::verify(global.directory())?;
+pub async fn verify(global: &Global) -> Result<Finding> {
+    let found = match (!global.is_url()).then(|| upkeep::verify(global.address())) {
+        None | Some(Err(Error::Held { .. })) => global.open().await?.verify().await?,
+        Some(found) => found?,
+    };
     global.print(&found, describe_verification)?;
     Ok(if found.damage.is_empty() { Finding::Fine } else { Finding::Something })
 }
@@ -51,7 +54,8 @@ fn describe_verification(found: &Verification) -> Vec<String> {
 }
 
 pub fn repair(global: &Global) -> Result<()> {
-    Ok(global.print(&upkeep::repair(global.directory())?, describe_repair)?)
+    anyhow::ensure!(!global.is_url(), "repair needs the directory itself, with the server stopped");
+    Ok(global.print(&upkeep::repair(global.address())?, describe_repair)?)
 }
 
 fn describe_repair(repair: &Repair) -> Vec<String> {
@@ -92,13 +96,16 @@ fn describe_repair(repair: &Repair) -> Vec<String> {
 
 #[derive(Args)]
 pub struct Backup {
-    /// A new or empty directory
+    /// A new or empty directory; with a URL, an absolute path on the server's machine
     destination: PathBuf,
 }
 
 impl Backup {
-    pub fn run(self, global: &Global) -> Result<()> {
-        let backup = upkeep::backup(global.directory(), &self.destination)?;
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let backup = match global.is_url() {
+            true => global.open().await?.backup(&self.destination).await?,
+            false => upkeep::backup(global.address(), &self.destination)?,
+        };
         Ok(global.print(&backup, |backup| {
             vec![format!("copied {} bytes of log to {}", backup.bytes, self.destination.display())]
         })?)

@@ -3,9 +3,10 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use tapebus::session::ChildAgent;
-use tapebus::{Registration, Until};
+use tapebus::{Command, Error, Finish, Registration, Until};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::options::{Global, ProgramOptions, name_and_value, seconds, unless_interrupted};
+use crate::options::{Global, ProgramOptions, name_and_value, seconds, share};
 
 #[derive(Args)]
 pub struct Work {
@@ -62,25 +63,77 @@ impl Work {
         registration.ttl_seconds = self.ttl.map(|ttl| ttl.as_secs_f64());
         registration.max_retries = self.max_retries;
         registration.version = self.agent_version;
-        let agent = ChildAgent::new(registration, self.program.program());
-        let until = if self.drain { Until::Drained } else { Until::Closed };
-
-        let bus = global.open_or_create().await?;
-        let working = async {
-            if self.program.exec {
-                agent.exec_until(bus.clone(), until).await
-            } else {
-                agent.run_until(bus.clone(), until).await
+        let (agent, exec) =
+            (ChildAgent::new(registration, self.program.program()), self.program.exec);
+        let (until, finish) = if self.drain { Until::DRAINED } else { Until::CLOSED }.or_asked();
+        let mut signals = Signals::listen()?;
+        loop {
+            let bus = global.open_or_create().await?;
+            let (server, (agent, until)) = (share(&bus).await, (agent.clone(), until.clone()));
+            let working = async {
+                if exec {
+                    agent.exec_until(bus.clone(), until).await
+                } else {
+                    agent.run_until(bus.clone(), until).await
+                }
+            };
+            let ended = tokio::select! {
+                ended = working => Some(ended),
+                () = signals.demand_a_stop(&finish) => None,
+            };
+            // The command that we reached the directory through has gone, so it is ours or another's now.
+            let may_be_orphaned =
+                bus.directory().is_none() && ended.is_some() && !signals.has_asked;
+            if may_be_orphaned
+                && matches!(
+                    bus.call(Command::Settings {}).await,
+                    Err(Error::Closed | Error::OutcomeUnknown(_))
+                )
+            {
+                continue;
             }
-        };
-        unless_interrupted(working).await?.transpose()?;
-        let counts = bus.status().await?.messages;
-        eprintln!(
-            "the bus holds {} done, {} dead and {} unfinished",
-            counts.done,
-            counts.dead,
-            counts.unfinished()
-        );
-        Ok(bus.close().await?)
+            if let Some(server) = server {
+                server.shut_down().await;
+            }
+            ended.transpose()?;
+            if bus.directory().is_some() {
+                let counts = bus.status().await?.messages;
+                eprintln!(
+                    "the bus holds {} done, {} dead and {} unfinished",
+                    counts.done,
+                    counts.dead,
+                    counts.unfinished()
+                );
+            }
+            return Ok(bus.close().await?);
+        }
+    }
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+    has_asked: bool,
+}
+
+impl Signals {
+    fn listen() -> Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            has_asked: false,
+        })
+    }
+
+    /// The first SIGTERM has the agent finish what it holds. A second, or Ctrl-C, gives that back at once.
+    async fn demand_a_stop(&mut self, finish: &Finish) {
+        loop {
+            tokio::select! {
+                _ = self.interrupt.recv() => return,
+                _ = self.terminate.recv() => if std::mem::replace(&mut self.has_asked, true) { return },
+            }
+            eprintln!("finishing the messages in hand; a second signal stops at once");
+            finish.ask();
+        }
     }
 }

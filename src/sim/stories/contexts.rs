@@ -59,3 +59,18 @@ fn appending_stores_the_addition_and_not_the_history_again() {
     // Whole states would take 20 MB.
     assert!(script.rig.disk.used() < 1 << 20, "{}", script.rig.disk.used());
 }
+
+#[test]
+fn new_versions_can_be_subscribed_to_and_a_repeated_write_adds_nothing() {
+    check(
+        r#"
+        register watcher subscriptions=["$context.c"]
+        register w can=work
+        write_context conversation_id=c expected_version=0 change={"append":[1]} id=once -> 1; deliver .event_notify watcher
+        write_context conversation_id=c expected_version=0 change={"append":[1]} id=once -> 1
+        publish m1 to=work in=c              -> deliver m1 w
+        complete w m1 context={"append":[2]} -> deliver .event_notify watcher
+        context watcher .event_notify        -> v2 [1,2]
+    "#,
+    );
+}

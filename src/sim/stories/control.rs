@@ -112,3 +112,40 @@ fn an_admin_agent_hears_of_control_errors_and_dead_letters_but_not_of_its_own_tr
     );
     script.run("fail admin .event_notify retry=false");
 }
+
+#[test]
+fn a_draining_agent_gets_no_other_agents_calls_and_a_draining_scope_lets_a_handlers_list_through() {
+    check(
+        r#"
+        register old can=tool
+        register new can=tool slots=1
+        register w can=work
+        open_scope scope_id=s members=["w","old","new"]
+        publish m1 to=work scope_id=s    -> deliver m1 w
+        control action=drain to=agent/old
+        request q1 to=tool by=w/m1       -> deliver q1 new
+        request q2 to=tool by=w/m1
+        control action=drain to=scope/s
+        complete new q1                  -> q1 result null; deliver q2 new
+        complete new q2                  -> q2 result null
+        request q3 target=[{"type":"agent","name":"new"}] by=w/m1 -> deliver q3.task_request new
+    "#,
+    );
+}
+
+#[test]
+fn pausing_a_message_that_must_run_alone_does_not_idle_its_whole_process() {
+    check(
+        "
+        register a can=x max_retries=0
+        register b can=y max_retries=9
+        publish m1 to=x           -> deliver m1 a
+        publish m2 to=y           -> deliver m2 b
+        crash
+        register b can=y          -> deliver m2 b attempt=2
+        register a can=x
+        publish m3 to=y
+        control action=pause to=x -> deliver m3 b
+    ",
+    );
+}

@@ -146,3 +146,18 @@ fn a_wall_clock_that_jumps_a_day_each_way_moves_no_lease_order_or_history() {
     ",
     );
 }
+
+#[test]
+fn a_remote_agents_extension_outlasts_a_restart() {
+    Script::with(|settings| settings.missed_heartbeats = 9999).run(
+        "
+        register w remote can=work
+        publish m1 to=work ttl=30s -> deliver m1 w
+        extend w m1 seconds=3600
+        crash
+        register w remote can=work keep=m1
+        advance 59m
+        complete w m1
+    ",
+    );
+}

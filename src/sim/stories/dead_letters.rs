@@ -90,3 +90,16 @@ fn a_discarded_letter_keeps_its_id() {
     ",
     );
 }
+
+#[test]
+fn a_redrive_that_would_wedge_its_order_key_is_refused() {
+    check(
+        "
+        register w can=work
+        publish a1 to=work order_key=a          -> deliver a1 w
+        publish a2 to=later order_key=a after=a1
+        fail w a1 retry=false
+        redrive a1                              -> a1 conflict
+    ",
+    );
+}

@@ -140,3 +140,14 @@ fn a_bridge_lets_one_namespace_reach_one_target_in_another_and_nothing_else_cros
     "#);
     assert_eq!(script.delivered["m1"].source.as_deref(), Some("default/a"));
 }
+
+#[test]
+fn a_join_does_not_show_others_the_restricted_outcomes_that_it_holds() {
+    bus(true).run(
+        "
+        publish join to=nobody after=done by=insider/
+        show join as=outsider -> join not_found
+        show join as=insider  -> queued
+    ",
+    );
+}

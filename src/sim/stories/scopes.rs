@@ -178,3 +178,45 @@ fn a_scope_caps_round_trips_and_gives_its_default_answer_even_across_a_restart()
     "#,
     );
 }
+
+#[test]
+fn a_stranger_cannot_reopen_a_closed_scope_to_read_what_was_said_in_it() {
+    check(
+        "
+        register a
+        register stranger
+        open_scope as=a scope_id=s
+        publish m1 to=nobody scope_id=s by=a/
+        close_scope as=a scope_id=s       -> 1
+        open_scope as=stranger scope_id=s -> open_scope conflict
+        show m1 as=stranger               -> m1 not_found
+        open_scope as=a scope_id=s
+    ",
+    );
+}
+
+#[test]
+fn a_retry_does_not_get_around_the_hop_limit() {
+    Script::with(|settings| settings.max_hops = 1).run(
+        "
+        register w can=work
+        publish m0 to=work         -> deliver m0 w
+        complete w m0 send=m1:work -> deliver m1 w
+        request m2 to=work by=w/m1 -> m2 too_many_hops
+        fail w m1
+        advance 1s                 -> deliver m1 w attempt=2
+        request m2 to=work by=w/m1 -> m2 too_many_hops
+    ",
+    );
+}
+
+#[test]
+fn a_deadlock_is_found_through_a_list() {
+    check(
+        r#"
+        register w slots=1
+        publish m1 to=agent/w                                      -> deliver m1 w
+        request q target=[{"type":"agent","name":"w"}] by=w/m1     -> q deadlock
+    "#,
+    );
+}

@@ -54,6 +54,15 @@ pub struct Measured {
     pub p99_us: u64,
 }
 
+impl Measured {
+    /// The run with the median rate. Only the side-by-side benchmarks repeat runs.
+    #[allow(dead_code)]
+    pub fn median(mut runs: Vec<Self>) -> Self {
+        runs.sort_by(|a, b| a.per_second.total_cmp(&b.per_second));
+        runs.swap_remove(runs.len() / 2)
+    }
+}
+
 struct Run<Q> {
     load: Load,
     queue: Q,

@@ -39,7 +39,7 @@ pub async fn run(global: &Global) -> Result<()> {
             Registration::new(name).capability(role).concurrency(1),
             program(role)?,
         );
-        team.spawn(agent.run_until(bus.clone(), Until::Closed));
+        team.spawn(agent.run_until(bus.clone(), Until::CLOSED));
     }
     let task = Message::to("plan", json!({"question": "Why are there tides?"})).with_id("tides");
     let answer = tokio::select! {

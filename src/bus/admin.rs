@@ -1,0 +1,66 @@
+//! Tokens, the live feed, and checking or copying a bus that is running.
+
+use std::path::Path;
+
+use super::{Bus, expect_reply};
+use crate::message::{Command, Error, Grant, Happenings, Key, Result, Token};
+use crate::upkeep::{Backup, Verification};
+
+impl Bus {
+    /// Makes an access token for this namespace. Its secret is in the answer, and nowhere else.
+    pub async fn create_token(&self, grant: Grant) -> Result<Token> {
+        let mut random = [[0; 16]; 2];
+        getrandom::fill(random.as_flattened_mut()).map_err(|error| {
+            Error::io("get random bytes", std::io::Error::other(error.to_string()))
+        })?;
+        let secret = format!("tpb_{}", random.map(|half| Key(half).to_hex()).concat());
+        let token = expect_reply!(
+            self.call(Command::AddToken { hash: Token::hash(&secret).to_hex(), grant }).await,
+            Token
+        )?;
+        Ok(Token { secret: Some(secret), ..*token })
+    }
+
+    /// The tokens of every namespace, without their secrets.
+    pub async fn tokens(&self) -> Result<Vec<Token>> {
+        expect_reply!(self.call(Command::Tokens {}).await, Tokens)
+    }
+
+    /// Revokes a token, and ends its sessions.
+    pub async fn revoke_token(&self, id: &str) -> Result<()> {
+        expect_reply!(self.call(Command::RevokeToken { id: id.into() }).await, Done)
+    }
+
+    /// What has happened in this namespace since a cursor, waiting until the log has grown. There may
+    /// be no events in what it has grown by.
+    ///
+    /// `None` answers at once with the present cursor, and 0 stands for the oldest that history holds.
+    pub async fn events(&self, after: Option<u64>) -> Result<Happenings> {
+        expect_reply!(self.call(Command::Events { after }).await, Happenings)
+    }
+
+    /// As [`Bus::events`], but news that the log has grown comes after a short pause, so that a busy bus
+    /// is read in batches and not after every sync.
+    pub async fn follow(&self, after: u64) -> Result<Happenings> {
+        let page = self.events(Some(after)).await?;
+        if page.cursor == after {
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+        Ok(page)
+    }
+
+    /// Checks every record that is confirmed. The index is checked as it is read, and in full by
+    /// [`upkeep::verify`](crate::upkeep::verify) on a closed bus.
+    pub async fn verify(&self) -> Result<Verification> {
+        expect_reply!(self.call(Command::Verify {}).await, Result)?.parse()
+    }
+
+    /// As [`upkeep::backup`](crate::upkeep::backup), to an absolute path on the bus's own machine.
+    pub async fn backup(&self, destination: impl AsRef<Path>) -> Result<Backup> {
+        expect_reply!(
+            self.call(Command::Backup { destination: destination.as_ref().into() }).await,
+            Result
+        )?
+        .parse()
+    }
+}

@@ -1,0 +1,367 @@
+//! From a request to a command, and from its answer to a response.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequestParts, Query, RawPathParams, Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::response::sse::{self, Sse};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, get, on};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::io::StreamReader;
+use tokio_util::sync::CancellationToken;
+
+use super::routes::{self, Action, Input, ROUTES, Route};
+use crate::bus::Bus;
+use crate::message::{Artifact, Attachment, Command, Error, Json, Refusal, Result, from_json};
+
+type Fields = Vec<(String, Json)>;
+
+#[derive(Clone)]
+pub(super) struct App {
+    bus: Bus,
+    pub serving: CancellationToken,
+    /// Memory for request bodies, in bytes, shared by all connections.
+    body_room: Arc<Semaphore>,
+}
+
+pub(super) fn router(bus: Bus, serving: CancellationToken) -> Router {
+    let (document, settings) = (super::openapi::document(), bus.settings());
+    let body_room = Arc::new(Semaphore::new(
+        settings.max_session_bytes.max(settings.max_frame_bytes()) as usize,
+    ));
+    let mut router = Router::new();
+    for (route, numeric) in ROUTES.iter().zip(document.numeric) {
+        let method = Method::from_bytes(route.method.to_uppercase().as_bytes())
+            .ok()
+            .and_then(|method| MethodFilter::try_from(method).ok());
+        let numeric: Arc<[String]> = numeric.into();
+        let handler = async move |State(app): State<App>, Caller(bus): Caller, request: Request| {
+            let ended = app.ended(&bus);
+            tokio::select! {
+                biased;
+                response = app.respond(bus, route, &numeric, request) => response,
+                why = ended => Err(why),
+            }
+        };
+        // An artifact's name may hold slashes.
+        router = router.route(
+            &route.path.replace("{name}", "{*name}"),
+            on(method.expect("the table has real methods"), handler),
+        );
+    }
+    let document = Bytes::from(document.json.to_string());
+    router
+        .route("/v1/session", get(super::socket::upgrade))
+        .route("/openapi.json", get(async move || json_response(StatusCode::OK, document)))
+        .route(
+            "/healthz",
+            get(async |State(app): State<App>| {
+                app.bus.call(Command::Settings {}).await.map(|_| "ok\n")
+            }),
+        )
+        .fallback(async || Error::NotFound("the route".into()))
+        .method_not_allowed_fallback(async || {
+            (
+                StatusCode::METHOD_NOT_ALLOWED,
+                Error::Invalid("the route does not take this method".into()),
+            )
+        })
+        .with_state(App { bus, serving, body_room })
+}
+
+/// The bus as whoever sent the request. No route that takes this can be reached without a token.
+pub(super) struct Caller(pub Bus);
+
+impl FromRequestParts<App> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let text = |name| parts.headers.get(name).map(|value| value.to_str().unwrap_or_default());
+        // Browsers say which page is calling. No other site's may, even one that has come by a token.
+        if text(header::ORIGIN).is_some_and(|origin| {
+            origin.split_once("://").map(|(_, host)| host) != text(header::HOST)
+        }) {
+            return Err(Error::Forbidden("pages from other origins may not use this API".into()));
+        }
+        let credentials = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
+        let (_, secret) = credentials
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .ok_or(Error::Unauthorized)?;
+        let bus = app.bus.authenticated(secret.trim()).await?;
+        match query(parts)?.into_iter().find(|(name, _)| name == "namespace") {
+            Some((_, namespace)) => bus.namespace(&namespace).map(Self),
+            None => Ok(Self(bus)),
+        }
+    }
+}
+
+fn query(parts: &Parts) -> Result<Vec<(String, String)>> {
+    Query::try_from_uri(&parts.uri)
+        .map(|Query(pairs)| pairs)
+        .map_err(|error| Error::Invalid(error.body_text()))
+}
+
+impl App {
+    /// Resolves once this caller is to be served no longer.
+    pub fn ended(&self, bus: &Bus) -> impl Future<Output = Error> + use<> {
+        let ended = self.serving.clone().run_until_cancelled_owned(bus.ended());
+        async { ended.await.unwrap_or(Error::Closed) }
+    }
+
+    async fn respond(
+        &self,
+        bus: Bus,
+        route: &Route,
+        numeric: &[String],
+        request: Request,
+    ) -> Result<Response> {
+        let (mut parts, body) = request.into_parts();
+        let path = RawPathParams::from_request_parts(&mut parts, &())
+            .await
+            .map_err(|error| Error::Invalid(error.body_text()))?;
+        let mut fields: Fields =
+            path.iter().map(|(name, value)| (name.into(), Json::of(&value))).collect();
+        for (name, text) in query(&parts)?.into_iter().filter(|(name, _)| name != "namespace") {
+            let number = numeric.contains(&name).then(|| text.parse().ok()).flatten();
+            fields.push((name, number.unwrap_or_else(|| Json::of(&text))));
+        }
+        if route.action == Action::PutArtifact {
+            return self.put_artifact(&bus, parsed(fields)?, &parts, body).await;
+        }
+        let _room = match route.input {
+            Input::Query => None,
+            input => self.read_fields(input, &parts, body, &mut fields).await?,
+        };
+        match route.action {
+            Action::Command(op) => ok(&bus
+                .call(self.with_bounded_wait(
+                    Command::from_parts(op, &fields).map_err(|error| error.without(op))?,
+                ))
+                .await?),
+            Action::Show => self.show(&bus, parsed(fields)?).await,
+            Action::GetArtifact => self.get_artifact(bus, parsed(fields)?).await,
+            Action::CreateToken => ok(&bus.create_token(parsed(fields)?).await?),
+            Action::Erase => ok(&bus.erase(&parsed(fields)?).await?),
+            Action::Events => self.events(bus, parsed(fields)?, &parts).await,
+            Action::PutArtifact => unreachable!("it streams its body, above"),
+        }
+    }
+
+    /// A wait holds a connection, so none may outlast the bus's own `request_timeout`.
+    fn with_bounded_wait(&self, mut command: Command) -> Command {
+        if let Command::Request { timeout_seconds: Some(wait), .. }
+        | Command::Outcome { timeout_seconds: Some(wait), .. } = &mut command
+        {
+            *wait = wait.min(self.bus.settings().request_timeout.as_secs_f64());
+        }
+        command
+    }
+
+    async fn read_fields(
+        &self,
+        input: Input,
+        parts: &Parts,
+        body: Body,
+        fields: &mut Fields,
+    ) -> Result<Option<OwnedSemaphorePermit>> {
+        let limit = self.bus.settings().max_frame_bytes();
+        let too_large = |actual| Error::TooLarge {
+            what: "the size of the body".into(),
+            actual,
+            limit,
+            setting: "twice max_completion_bytes".into(),
+        };
+        declared_length(parts)
+            .filter(|length| *length > limit)
+            .map_or(Ok(()), |length| Err(too_large(length)))?;
+        let (mut chunks, mut bytes, mut room) =
+            (std::pin::pin!(self.chunks(body)), Vec::new(), None::<OwnedSemaphorePermit>);
+        while let Some(chunk) = chunks.try_next().await.map_err(broken_off)? {
+            if (bytes.len() + chunk.len()) as u64 > limit {
+                return Err(too_large((bytes.len() + chunk.len()) as u64));
+            }
+            let more = self.body_room.clone().try_acquire_many_owned(chunk.len() as u32);
+            let more = more.map_err(|_| Error::Busy {
+                what: "the server".into(),
+                retry_after: Duration::from_secs(1),
+            })?;
+            match &mut room {
+                Some(room) => room.merge(more),
+                None => room = Some(more),
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        let text = str::from_utf8(&bytes)
+            .map_err(|error| Error::Invalid(format!("the body is not UTF-8: {error}")))?
+            .trim_start_matches('\u{feff}');
+        let json: Json = if text.trim().is_empty() { "{}" } else { text }
+            .parse()
+            .map_err(|error: Error| error.within("the body"))?;
+        match input {
+            Input::BodyAs(field) => fields.push((field.into(), json)),
+            _ => fields.extend(
+                json.members()
+                    .ok_or_else(|| Error::Invalid("the body: expected an object".into()))?,
+            ),
+        }
+        Ok(room)
+    }
+
+    /// A body, which fails if it pauses for too long.
+    fn chunks(&self, body: Body) -> impl Stream<Item = io::Result<Bytes>> + use<> {
+        let patience = self.bus.settings().idle_timeout;
+        stream::try_unfold(body.into_data_stream(), move |mut body| async move {
+            let chunk =
+                tokio::time::timeout(patience, body.try_next()).await?.map_err(io::Error::other)?;
+            Ok(chunk.map(|chunk| (chunk, body)))
+        })
+    }
+
+    async fn show(&self, bus: &Bus, routes::Show { id, wait }: routes::Show) -> Result<Response> {
+        if let Some(wait) = wait.filter(|wait| *wait != 0.0) {
+            match bus
+                .call(self.with_bounded_wait(Command::Outcome {
+                    id: id.clone(),
+                    timeout_seconds: Some(wait),
+                }))
+                .await
+            {
+                Ok(_) | Err(Error::Failed(_) | Error::Timeout(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        ok(&bus.show(&id).await?)
+    }
+
+    async fn put_artifact(
+        &self,
+        bus: &Bus,
+        request: routes::PutArtifact,
+        parts: &Parts,
+        body: Body,
+    ) -> Result<Response> {
+        bus.settings().check_artifact_size(declared_length(parts).unwrap_or(0))?;
+        let access_scope = request
+            .access_scope
+            .iter()
+            .flat_map(|names| names.split(','))
+            .map(Into::into)
+            .collect();
+        let artifact = Artifact { name: request.name, access_scope, scope_id: request.scope_id };
+        match bus.put_artifact(artifact, StreamReader::new(Box::pin(self.chunks(body)))).await {
+            Err(Error::Io { cause, .. }) => Err(broken_off(cause)),
+            stored => ok(&stored?),
+        }
+    }
+
+    async fn get_artifact(&self, bus: Bus, request: routes::GetArtifact) -> Result<Response> {
+        let first = bus
+            .read_part(Attachment { version: request.version, ..Attachment::new(&request.name) }, 0)
+            .await?;
+        let (pinned, bytes) = (first.artifact, first.data.0);
+        let headers = [
+            (header::CONTENT_TYPE, "application/octet-stream".into()),
+            (header::CONTENT_LENGTH, pinned.bytes.unwrap_or_default().to_string()),
+        ];
+        let rest = stream::iter(1..first.parts).then(move |number| {
+            let (bus, pinned) = (bus.clone(), pinned.clone());
+            async move { bus.read_part(pinned, number).await.map(|part| part.data.0) }
+        });
+        Ok(unsniffed((headers, Body::from_stream(stream::iter([Ok(bytes)]).chain(rest)))))
+    }
+
+    async fn events(&self, bus: Bus, request: routes::Events, parts: &Parts) -> Result<Response> {
+        let last_seen =
+            parts.headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
+        let (after, ended) = (last_seen.or(request.after), self.ended(&bus));
+        // A bad cursor is an error now, but a good one with nothing after it must not hold up the headers.
+        let head = bus.events(None).await?;
+        let first = if after.is_some_and(|after| after != head.cursor) {
+            bus.events(after).await?
+        } else {
+            head
+        };
+        let later = stream::try_unfold((bus, first.cursor), async |(bus, cursor)| {
+            let page = bus.follow(cursor).await?;
+            Ok::<_, Error>(Some((stream::iter(page.events).map(Ok), (bus, page.cursor))))
+        });
+        let events = stream::iter(first.events).map(Ok::<_, Error>).chain(later.try_flatten());
+        let events = events.map_ok(|event| {
+            sse::Event::default().id(event.cursor.to_string()).data(Json::of(&event).as_str())
+        });
+        Ok(unsniffed(Sse::new(events.take_until(ended)).keep_alive(sse::KeepAlive::new())))
+    }
+}
+
+fn parsed<T: DeserializeOwned>(fields: Fields) -> Result<T> {
+    from_json(Json::object(fields).as_str())
+}
+
+fn declared_length(parts: &Parts) -> Option<u64> {
+    parts.headers.get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
+fn broken_off(cause: impl std::fmt::Display) -> Error {
+    Error::Invalid(format!("the body could not be read: {cause}"))
+}
+
+fn ok(value: &impl Serialize) -> Result<Response> {
+    let text = serde_json::to_string(value)
+        .map_err(|error| Error::io("write the answer", error.into()))?;
+    Ok(json_response(StatusCode::OK, text + "\n"))
+}
+
+fn json_response(status: StatusCode, text: impl Into<Body>) -> Response {
+    unsniffed((status, [(header::CONTENT_TYPE, "application/json")], text.into()))
+}
+
+/// Users' text stays text: no browser may take it for a page.
+fn unsniffed(response: impl IntoResponse) -> Response {
+    ([(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")], response)
+        .into_response()
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::Invalid(_) => StatusCode::BAD_REQUEST,
+            Self::Unauthorized => StatusCode::UNAUTHORIZED,
+            Self::Forbidden(_) => StatusCode::FORBIDDEN,
+            Self::NotFound(_) => StatusCode::NOT_FOUND,
+            Self::Timeout(_) => StatusCode::REQUEST_TIMEOUT,
+            Self::Conflict(_)
+            | Self::LeaseLost
+            | Self::StaleContext { .. }
+            | Self::Deadlock { .. } => StatusCode::CONFLICT,
+            Self::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Failed(_) => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::Busy { .. } => StatusCode::TOO_MANY_REQUESTS,
+            Self::Closed | Self::Stopped(_) | Self::OutcomeUnknown(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            Self::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        let refusal = Refusal { details: None, ..Refusal::from(&self) };
+        let mut response = json_response(status, format!("{{\"error\":{}}}\n", Json::of(&refusal)));
+        response.headers_mut().extend(match self {
+            Self::Busy { retry_after, .. } => {
+                Some((header::RETRY_AFTER, (retry_after.as_secs_f64().ceil() as u64).into()))
+            }
+            Self::Unauthorized => {
+                Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")))
+            }
+            _ => None,
+        });
+        response
+    }
+}
