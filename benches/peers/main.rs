@@ -54,4 +54,3 @@ async fn main() -> Result<()> {
     }
     Ok(())
 }
-

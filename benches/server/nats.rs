@@ -14,7 +14,13 @@ pub struct Nats {
 impl Nats {
     pub async fn connect(address: &str) -> Result<Self> {
         let jetstream = jetstream::new(async_nats::connect(address).await?);
-        let stream = jetstream.create_stream(stream::Config { name: "work".into(), subjects: vec!["work".into()], ..Default::default() }).await?;
+        let stream = jetstream
+            .create_stream(stream::Config {
+                name: "work".into(),
+                subjects: vec!["work".into()],
+                ..Default::default()
+            })
+            .await?;
         Ok(Self { jetstream, stream })
     }
 }
@@ -26,9 +32,23 @@ impl Queue for Nats {
         Ok(self.jetstream.publish("work", payload.into()).await?.await.map(drop)?)
     }
 
-    async fn subscribe(&self, handlers: u32) -> Result<impl AsyncFnMut() -> Option<Self::Job> + 'static> {
-        let config = consumer::pull::Config { durable_name: Some("handlers".into()), max_ack_pending: handlers.into(), ..Default::default() };
-        let mut messages = self.stream.create_consumer(config).await?.stream().max_messages_per_batch(4096).messages().await?;
+    async fn subscribe(
+        &self,
+        handlers: u32,
+    ) -> Result<impl AsyncFnMut() -> Option<Self::Job> + 'static> {
+        let config = consumer::pull::Config {
+            durable_name: Some("handlers".into()),
+            max_ack_pending: handlers.into(),
+            ..Default::default()
+        };
+        let mut messages = self
+            .stream
+            .create_consumer(config)
+            .await?
+            .stream()
+            .max_messages_per_batch(4096)
+            .messages()
+            .await?;
         Ok(async move || messages.next().await?.ok())
     }
 

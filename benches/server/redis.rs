@@ -20,8 +20,16 @@ pub struct Redis {
 
 impl Redis {
     pub async fn connect(address: &str) -> Result<Self> {
-        let (client, patient) = (Client::open(format!("redis://{address}"))?, AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(4096));
-        let client = Client::open(client.get_connection_info().clone().set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true)))?;
+        let (client, patient) = (
+            Client::open(format!("redis://{address}"))?,
+            AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(4096),
+        );
+        let client = Client::open(
+            client
+                .get_connection_info()
+                .clone()
+                .set_tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true)),
+        )?;
         let connect = || client.get_multiplexed_async_connection_with_config(&patient);
         let (mut calls, reads) = (connect().await?, connect().await?);
         let () = calls.xgroup_create_mkstream("work", "handlers", "$").await?;
@@ -37,13 +45,21 @@ impl Queue for Redis {
         Ok(self.calls.clone().xadd::<_, _, _, _, ()>("work", "*", &[("payload", payload)]).await?)
     }
 
-    async fn subscribe(&self, handlers: u32) -> Result<impl AsyncFnMut() -> Option<Self::Job> + 'static> {
-        let ((jobs, mut inbox), mut reads, free) = (mpsc::unbounded_channel(), self.reads.clone(), self.free.clone());
+    async fn subscribe(
+        &self,
+        handlers: u32,
+    ) -> Result<impl AsyncFnMut() -> Option<Self::Job> + 'static> {
+        let ((jobs, mut inbox), mut reads, free) =
+            (mpsc::unbounded_channel(), self.reads.clone(), self.free.clone());
         free.add_permits(handlers as usize);
         tokio::spawn(async move {
             while free.acquire().await.is_ok() {
-                let options = StreamReadOptions::default().group("handlers", "all").count(free.available_permits()).block(0);
-                let read: StreamReadReply = reads.xread_options(&["work"], &[">"], &options).await?;
+                let options = StreamReadOptions::default()
+                    .group("handlers", "all")
+                    .count(free.available_permits())
+                    .block(0);
+                let read: StreamReadReply =
+                    reads.xread_options(&["work"], &[">"], &options).await?;
                 for entry in read.keys.into_iter().flat_map(|stream| stream.ids) {
                     free.forget_permits(1);
                     let payload = entry.get("payload").context("no payload")?;

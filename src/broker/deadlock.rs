@@ -1,5 +1,7 @@
 //! Finding a wait that can never end.
 
+use std::collections::hash_map::Entry;
+
 use foldhash::{HashMap, HashSet};
 
 use super::Broker;
@@ -20,11 +22,12 @@ impl Broker {
         let (mut examined, mut closing) = (HashSet::default(), None);
         while let Some(seq) = open.pop() {
             for next in self.blockers(seq, &mut examined)? {
-                if reached_from.contains_key(&next) {
-                    closing = closing.or(Some(seq));
-                } else {
-                    reached_from.insert(next, seq);
-                    open.push(next);
+                match reached_from.entry(next) {
+                    Entry::Occupied(_) => closing = closing.or(Some(seq)),
+                    Entry::Vacant(unreached) => {
+                        unreached.insert(seq);
+                        open.push(next);
+                    }
                 }
             }
         }

@@ -25,6 +25,10 @@ const SILENCE: Duration = Duration::from_secs(60);
 const PACKET_BYTES: usize = 256 << 10;
 const REGISTERING: u64 = 0;
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly all are calls, and a box would cost each one"
+)]
 pub(super) enum Input {
     Call(Command, Option<Responder>, Option<OwnedSemaphorePermit>),
     Close(oneshot::Sender<()>),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
-pub(crate) use endpoint::{Endpoint, SERVER_FILE, ServerFile};
+pub(crate) use endpoint::{Endpoint, SERVER_FILE, ServerFile, cryptography};
 
 use self::connection::{Connection, Input};
 use crate::engine::{Mailbox, PendingReply, Responder};

@@ -27,6 +27,10 @@ pub(crate) struct Link {
     pub revocations: watch::Receiver<()>,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly all are calls, and a box would cost each one"
+)]
 enum Input {
     /// The flag says whether the call took a place in the queue.
     Call(Call, bool),

@@ -20,8 +20,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::client::cryptography;
 use crate::bus::Bus;
+use crate::client::cryptography;
 use crate::message::{Error, Result};
 
 /// A request's line and headers together.
@@ -117,7 +117,9 @@ pub(super) fn tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
         .and_then(Iterator::collect)
         .map_err(|error| unusable(certificate, &error))?;
     let private = PrivateKeyDer::from_pem_file(key).map_err(|error| unusable(key, &error))?;
-    let config = ServerConfig::builder_with_provider(Arc::new(cryptography())).with_safe_default_protocol_versions();
-    let config = config.and_then(|config| config.with_no_client_auth().with_single_cert(chain, private));
+    let config = ServerConfig::builder_with_provider(Arc::new(cryptography()))
+        .with_safe_default_protocol_versions();
+    let config =
+        config.and_then(|config| config.with_no_client_auth().with_single_cert(chain, private));
     Ok(Arc::new(config.map_err(|error| unusable(certificate, &error))?).into())
 }

@@ -46,7 +46,12 @@ impl Sandbox {
                 false => command.arg(word),
             };
         }
-        command.current_dir(&self.0).env_remove("TAPEBUS_BUS").env_remove("TAPEBUS_TOKEN").env_remove("TAPEBUS_NAMESPACE").stdin(Stdio::null());
+        command
+            .current_dir(&self.0)
+            .env_remove("TAPEBUS_BUS")
+            .env_remove("TAPEBUS_TOKEN")
+            .env_remove("TAPEBUS_NAMESPACE")
+            .stdin(Stdio::null());
         command
     }
 

@@ -5,12 +5,22 @@ use crate::sandbox::{Ran, Sandbox, task};
 
 /// Each operation in the OpenAPI document that needs a token, with `secret` for every name.
 fn routes(served: &Served) -> Vec<String> {
-    let document: Value = serde_json::from_slice(served.fetch(&[], "GET /openapi.json", "").body()).unwrap();
+    let document: Value =
+        serde_json::from_slice(served.fetch(&[], "GET /openapi.json", "").body()).unwrap();
     let named = regex::Regex::new(r"\{\w+\}").unwrap();
-    let operations = document["paths"].as_object().unwrap().iter().filter(|(path, _)| path.starts_with("/v1")).flat_map(|(path, methods)| {
-        let path = named.replace_all(&path.replace("{lease}", "1-1"), "secret").into_owned();
-        methods.as_object().unwrap().keys().map(move |method| format!("{} {path}", method.to_uppercase()))
-    });
+    let operations = document["paths"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(path, _)| path.starts_with("/v1"))
+        .flat_map(|(path, methods)| {
+            let path = named.replace_all(&path.replace("{lease}", "1-1"), "secret").into_owned();
+            methods
+                .as_object()
+                .unwrap()
+                .keys()
+                .map(move |method| format!("{} {path}", method.to_uppercase()))
+        });
     operations.collect()
 }
 
@@ -20,12 +30,22 @@ fn no_token_a_revoked_one_and_a_foreign_page_are_refused_on_every_route() {
     let served = Served::start(&sandbox);
     let (revoked, id) = served.token("default", "w");
     served.ok(&format!("DELETE /v1/tokens/{id}"), Value::Null);
-    let (routes, revoked, admin) = (routes(&served), format!("Bearer {revoked}"), format!("Bearer {}", served.admin));
+    let (routes, revoked, admin) =
+        (routes(&served), format!("Bearer {revoked}"), format!("Bearer {}", served.admin));
     assert!(routes.len() > 35);
     for route in routes {
         let status = |headers: &[(&str, &str)]| served.fetch(headers, &route, "").status().as_u16();
         let foreign = [("authorization", &*admin), ("origin", "https://elsewhere.example")];
-        assert_eq!([status(&[]), status(&[("authorization", "Bearer guess")]), status(&[("authorization", &revoked)]), status(&foreign)], [401, 401, 401, 403], "{route}");
+        assert_eq!(
+            [
+                status(&[]),
+                status(&[("authorization", "Bearer guess")]),
+                status(&[("authorization", &revoked)]),
+                status(&foreign)
+            ],
+            [401, 401, 401, 403],
+            "{route}"
+        );
     }
     assert!(served.fetch(&[], "GET /healthz", "").status().is_success());
     let stored = crate::upkeep::files(&sandbox.path(".tapebus/log"));
@@ -40,12 +60,18 @@ fn another_namespaces_ids_are_out_of_reach_on_every_route_and_frame() {
     owner.call(json!({"op": "register", "agent_id": "w", "capabilities": ["work"]}));
     let mut message = task("secret", "classified");
     message["context_ref"] = json!({"conversation_id": "secret"});
-    served.ok("POST /v1/contexts/secret", json!({"expected_version": 0, "change": {"state": "classified"}}));
+    served.ok(
+        "POST /v1/contexts/secret",
+        json!({"expected_version": 0, "change": {"state": "classified"}}),
+    );
     served.ok("PUT /v1/artifacts/secret", json!("classified"));
     served.ok("PUT /v1/scopes/secret", json!({"members": ["w"]}));
     served.ok("POST /v1/messages", message);
     assert_eq!(owner.next("deliver").unwrap()["lease"], "1-1");
-    let state = || ["status", "scopes", "contexts/secret", "artifacts/secret", "messages/secret"].map(|path| served.ok(&format!("GET /v1/{path}"), Value::Null));
+    let state = || {
+        ["status", "scopes", "contexts/secret", "artifacts/secret", "messages/secret"]
+            .map(|path| served.ok(&format!("GET /v1/{path}"), Value::Null))
+    };
     let before = state();
 
     // It has the same name as the agent that holds the lease.
@@ -53,14 +79,29 @@ fn another_namespaces_ids_are_out_of_reach_on_every_route_and_frame() {
     for route in routes(&served) {
         let (_, answer) = served.call(&token, &route, Value::Null);
         assert!(!answer.to_string().contains("classified"), "{route}: {answer}");
-        assert_eq!(served.call(&token, &format!("{route}?namespace=default"), Value::Null).0, 403, "{route}");
+        assert_eq!(
+            served.call(&token, &format!("{route}?namespace=default"), Value::Null).0,
+            403,
+            "{route}"
+        );
     }
     let mut session = served.session(&token).unwrap();
     session.call(json!({"op": "register", "agent_id": "w", "capabilities": ["work"]}));
     for op in ["show", "outcome", "cancel", "dead_letter", "redrive", "discard"] {
-        assert_eq!(session.call(json!({"op": op, "id": "secret"}))["error"]["code"], "not_found", "{op}");
+        assert_eq!(
+            session.call(json!({"op": op, "id": "secret"}))["error"]["code"],
+            "not_found",
+            "{op}"
+        );
     }
-    for mut frame in [json!({"op": "complete"}), json!({"op": "context"}), json!({"op": "extend"}), json!({"op": "fail", "error": ""}), json!({"op": "ack", "stage": "accepted"}), json!({"op": "request", "message": task("x", 1)})] {
+    for mut frame in [
+        json!({"op": "complete"}),
+        json!({"op": "context"}),
+        json!({"op": "extend"}),
+        json!({"op": "fail", "error": ""}),
+        json!({"op": "ack", "stage": "accepted"}),
+        json!({"op": "request", "message": task("x", 1)}),
+    ] {
         frame["lease"] = json!("1-1");
         assert_eq!(session.call(frame)["error"]["code"], "lease_lost");
     }
@@ -75,22 +116,39 @@ fn a_false_source_a_false_claim_and_a_non_admins_control_are_refused_on_every_ro
     let mut session = served.session(&token).unwrap();
     let mut code = |frame: Value| session.call(frame)["error"]["code"].take();
     assert_eq!(code(json!({"op": "register", "agent_id": "boss"})), "forbidden");
-    assert_eq!(code(json!({"op": "register", "agent_id": "w", "capabilities": ["payroll"]})), "forbidden");
-    assert_eq!(code(json!({"op": "register", "agent_id": "w", "capabilities": ["work"], "admin": true})), Value::Null);
+    assert_eq!(
+        code(json!({"op": "register", "agent_id": "w", "capabilities": ["payroll"]})),
+        "forbidden"
+    );
+    assert_eq!(
+        code(json!({"op": "register", "agent_id": "w", "capabilities": ["work"], "admin": true})),
+        Value::Null
+    );
     served.ok("POST /v1/messages", task("held", 1));
 
     let to = json!({"type": "agent", "name": "x"});
-    for message in [json!({"target": to, "source": "boss"}), json!({"target": to, "type": "control_signal"})] {
+    for message in
+        [json!({"target": to, "source": "boss"}), json!({"target": to, "type": "control_signal"})]
+    {
         for route in ["POST /v1/messages", "POST /v1/requests"] {
             assert_eq!(served.call(&token, route, message.clone()).0, 403);
         }
-        assert_eq!(served.call(&token, "POST /v1/leases/1-1/complete", json!({"send": [message]})).0, 403);
-        assert_eq!(served.call(&token, "POST /v1/batches", json!([message])).1["refused"]["code"], "forbidden");
+        assert_eq!(
+            served.call(&token, "POST /v1/leases/1-1/complete", json!({"send": [message]})).0,
+            403
+        );
+        assert_eq!(
+            served.call(&token, "POST /v1/batches", json!([message])).1["refused"]["code"],
+            "forbidden"
+        );
         assert_eq!(code(json!({"op": "publish", "message": message})), "forbidden");
         assert_eq!(code(json!({"op": "request", "lease": "1-1", "message": message})), "forbidden");
         assert_eq!(code(json!({"op": "complete", "lease": "1-1", "send": [message]})), "forbidden");
     }
-    assert_eq!(served.call(&token, "POST /v1/control", json!({"action": "pause", "target": to})).0, 403);
+    assert_eq!(
+        served.call(&token, "POST /v1/control", json!({"action": "pause", "target": to})).0,
+        403
+    );
     assert_eq!(code(json!({"op": "control", "action": "pause", "target": to})), "forbidden");
     for op in ["status", "list", "tokens", "events", "verify", "purge", "forget"] {
         assert_eq!(code(json!({"op": op})), "forbidden", "{op}");
@@ -98,7 +156,10 @@ fn a_false_source_a_false_claim_and_a_non_admins_control_are_refused_on_every_ro
     assert_eq!(code(json!({"op": "add_token", "hash": "00", "grant": {}})), "forbidden");
     assert_eq!(code(json!({"op": "backup", "destination": sandbox.path("copy")})), "forbidden");
     let status = served.ok("GET /v1/status", Value::Null);
-    assert_eq!((&status["refused_controls"], &status["messages"]["queued"]), (&json!(9), &json!(0)));
+    assert_eq!(
+        (&status["refused_controls"], &status["messages"]["queued"]),
+        (&json!(9), &json!(0))
+    );
 }
 
 #[test]
@@ -126,9 +187,20 @@ fn beyond_loopback_needs_tls_which_clients_then_check() {
     let own = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
     sandbox.write("cert.pem", own.cert.pem());
     sandbox.write("key.pem", own.signing_key.serialize_pem());
-    sandbox.write("other.pem", rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap().cert.pem());
-    let served = Served::with(&sandbox, "--listen 127.0.0.1:0 --tls-cert cert.pem --tls-key key.pem");
-    let status = |trusted: &str| Ran::from(sandbox.command(&format!("status --bus {}", served.url)).env("TAPEBUS_TOKEN", &served.admin).env("SSL_CERT_FILE", trusted));
+    sandbox.write(
+        "other.pem",
+        rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap().cert.pem(),
+    );
+    let served =
+        Served::with(&sandbox, "--listen 127.0.0.1:0 --tls-cert cert.pem --tls-key key.pem");
+    let status = |trusted: &str| {
+        Ran::from(
+            sandbox
+                .command(&format!("status --bus {}", served.url))
+                .env("TAPEBUS_TOKEN", &served.admin)
+                .env("SSL_CERT_FILE", trusted),
+        )
+    };
     assert!(served.url.starts_with("https://"));
     status("cert.pem").succeeded();
     status("other.pem").refused("certificate");

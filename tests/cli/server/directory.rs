@@ -8,7 +8,13 @@ use super::Running;
 use crate::sandbox::{Sandbox, task, wait_until};
 
 fn work(sandbox: &Sandbox, options: &str) -> Running {
-    Running(sandbox.command(&format!("work --capability work {options}")).stderr(Stdio::null()).spawn().unwrap())
+    Running(
+        sandbox
+            .command(&format!("work --capability work {options}"))
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap(),
+    )
 }
 
 #[test]
@@ -39,5 +45,8 @@ fn on_sigterm_work_finishes_what_it_holds_and_takes_nothing_more() {
     wait_until(|| sandbox.json("agents")["lifecycle"] == "paused");
     sandbox.write("go", "");
     assert!(worker.0.wait().unwrap().success());
-    assert_eq!((sandbox.counts(), sandbox.json("show next")["attempts"].take()), (json!({"done": 1, "queued": 1}), json!([])));
+    assert_eq!(
+        (sandbox.counts(), sandbox.json("show next")["attempts"].take()),
+        (json!({"done": 1, "queued": 1}), json!([]))
+    );
 }

@@ -12,18 +12,30 @@ use crate::sandbox::{Ran, Sandbox, task};
 fn a_task_goes_from_curl_to_an_agent_in_another_process_and_back_as_the_docs_show() {
     let sandbox = Sandbox::new();
     let served = Served::start(&sandbox);
-    assert_eq!(sandbox.path(".tapebus/server.json").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        sandbox.path(".tapebus/server.json").metadata().unwrap().permissions().mode() & 0o777,
+        0o600
+    );
     sandbox.write("examples/shout.py", include_str!("../../../examples/shout.py"));
-    let blocks: Vec<&str> = include_str!("../../../docs/server.md").split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    let blocks: Vec<&str> = include_str!("../../../docs/server.md")
+        .split("```sh\n")
+        .skip(1)
+        .map(|rest| rest.split("```").next().unwrap())
+        .collect();
     let shell = |block: &str| {
         let binaries = std::path::Path::new(env!("CARGO_BIN_EXE_tapebus")).parent().unwrap();
         let mut shell = Command::new("bash");
-        shell.args(["-e", "-c", &block.replace("127.0.0.1:7411", served.host())]).current_dir(sandbox.path(""));
-        shell.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap())).env("no_proxy", "127.0.0.1");
+        shell
+            .args(["-e", "-c", &block.replace("127.0.0.1:7411", served.host())])
+            .current_dir(sandbox.path(""));
+        shell
+            .env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()))
+            .env("no_proxy", "127.0.0.1");
         shell
     };
     assert_eq!(blocks[0], "tapebus serve\n");
-    let _agent = Running(shell(&blocks[1].replace("tapebus work", "exec tapebus work")).spawn().unwrap());
+    let _agent =
+        Running(shell(&blocks[1].replace("tapebus work", "exec tapebus work")).spawn().unwrap());
     let answers = Ran::from(&mut shell(blocks[2])).succeeded().lines();
     assert_eq!((&answers[0]["duplicate"], &answers[1]["result"]), (&json!(false), &json!("HELLO")));
 }
@@ -49,8 +61,15 @@ fn errors_have_the_fitting_status() {
         let (found, answer) = served.call(&served.admin, request, body);
         assert_eq!((found, &answer["error"]["code"]), (status, &json!(code)), "{request}");
     }
-    let busy = served.fetch(&[("authorization", &format!("Bearer {}", served.admin))], "POST /v1/messages", task("more", 1).to_string());
-    assert_eq!((busy.status().as_u16(), busy.headers()["retry-after"].to_str().unwrap()), (429, "1"));
+    let busy = served.fetch(
+        &[("authorization", &format!("Bearer {}", served.admin))],
+        "POST /v1/messages",
+        task("more", 1).to_string(),
+    );
+    assert_eq!(
+        (busy.status().as_u16(), busy.headers()["retry-after"].to_str().unwrap()),
+        (429, "1")
+    );
 }
 
 #[test]
@@ -58,20 +77,42 @@ fn an_artifact_is_streamed_both_ways_and_is_never_served_as_a_page() {
     let sandbox = Sandbox::new();
     let (served, content) = (Served::start(&sandbox), "<script>".repeat(400_000));
     let authorization = format!("Bearer {}", served.admin);
-    assert!(served.fetch(&[("authorization", &authorization)], "PUT /v1/artifacts/site/page.html", &content).status().is_success());
-    let fetched = served.fetch(&[("authorization", &authorization)], "GET /v1/artifacts/site/page.html", "");
+    assert!(
+        served
+            .fetch(
+                &[("authorization", &authorization)],
+                "PUT /v1/artifacts/site/page.html",
+                &content
+            )
+            .status()
+            .is_success()
+    );
+    let fetched =
+        served.fetch(&[("authorization", &authorization)], "GET /v1/artifacts/site/page.html", "");
     assert!(fetched.body() == content.as_bytes());
-    assert_eq!([&fetched.headers()["content-type"], &fetched.headers()["x-content-type-options"]], ["application/octet-stream", "nosniff"]);
+    assert_eq!(
+        [&fetched.headers()["content-type"], &fetched.headers()["x-content-type-options"]],
+        ["application/octet-stream", "nosniff"]
+    );
 }
 
 #[test]
 fn the_feed_is_live_and_resumes_from_a_cursor_across_a_restart() {
     let sandbox = Sandbox::new();
     let follow = |served: &Served, last_seen: &str| {
-        let request = ureq::Agent::config_builder().proxy(None).build().new_agent().get(format!("{}/v1/events", served.url));
-        let response = request.header("authorization", format!("Bearer {}", served.admin)).header("last-event-id", last_seen).call();
+        let request = ureq::Agent::config_builder()
+            .proxy(None)
+            .build()
+            .new_agent()
+            .get(format!("{}/v1/events", served.url));
+        let response = request
+            .header("authorization", format!("Bearer {}", served.admin))
+            .header("last-event-id", last_seen)
+            .call();
         let lines = BufReader::new(response.unwrap().into_body().into_reader()).lines();
-        lines.filter_map(|line| serde_json::from_str::<Value>(line.unwrap().strip_prefix("data: ")?).ok())
+        lines.filter_map(|line| {
+            serde_json::from_str::<Value>(line.unwrap().strip_prefix("data: ")?).ok()
+        })
     };
     let served = Served::start(&sandbox);
     let mut live = follow(&served, "");
@@ -82,17 +123,34 @@ fn the_feed_is_live_and_resumes_from_a_cursor_across_a_restart() {
 
     sandbox.lines("work --agent w --capability work --drain -- echo.py");
     let served = Served::start(&sandbox);
-    let resumed: Vec<Value> = follow(&served, &first["cursor"].to_string()).take(5).map(|mut event| event["event"].take()).collect();
+    let resumed: Vec<Value> = follow(&served, &first["cursor"].to_string())
+        .take(5)
+        .map(|mut event| event["event"].take())
+        .collect();
     assert_eq!(resumed, ["online", "delivered", "received", "done", "offline"]);
-    let tail = sandbox.command("tail --after 0 --no-follow").stderr(Stdio::inherit()).output().unwrap().stdout;
-    assert!(String::from_utf8(tail).unwrap().contains("done        m1  to capability work  agent w"));
+    let tail = sandbox
+        .command("tail --after 0 --no-follow")
+        .stderr(Stdio::inherit())
+        .output()
+        .unwrap()
+        .stdout;
+    assert!(
+        String::from_utf8(tail).unwrap().contains("done        m1  to capability work  agent w")
+    );
 }
 
 #[test]
 fn every_command_works_against_a_url() {
     let (home, away) = (Sandbox::new(), Sandbox::new());
     let served = Served::start(&home);
-    away.write("in", crate::sandbox::json_lines([task("good", 1), task("bad", "fail"), task("nothing", Value::Null)]));
+    away.write(
+        "in",
+        crate::sandbox::json_lines([
+            task("good", 1),
+            task("bad", "fail"),
+            task("nothing", Value::Null),
+        ]),
+    );
     away.write("file", "content");
     let copy = away.path("copy");
     for (command, words) in [
@@ -121,7 +179,12 @@ fn every_command_works_against_a_url() {
         (&format!("backup {}", copy.display()), "copied"),
         ("bench --callers 2 --seconds 0.1", "a second"),
     ] {
-        let ran = Ran::from(away.command(command).env("TAPEBUS_BUS", &served.url).env("TAPEBUS_TOKEN", &served.admin)).succeeded();
+        let ran = Ran::from(
+            away.command(command)
+                .env("TAPEBUS_BUS", &served.url)
+                .env("TAPEBUS_TOKEN", &served.admin),
+        )
+        .succeeded();
         assert!(ran.out.contains(words), "{command}: {}", ran.out);
     }
     assert!(!away.path(".tapebus").exists());

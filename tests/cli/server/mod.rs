@@ -44,11 +44,17 @@ impl Served {
     }
 
     pub fn with(sandbox: &Sandbox, options: &str) -> Self {
-        let mut process = Running(sandbox.command(&format!("serve {options}")).stdout(Stdio::piped()).spawn().unwrap());
+        let mut process = Running(
+            sandbox.command(&format!("serve {options}")).stdout(Stdio::piped()).spawn().unwrap(),
+        );
         let listening = BufReader::new(process.0.stdout.take().unwrap()).lines().next();
         assert!(listening.unwrap().unwrap().starts_with("listening on"));
         let file: Value = serde_json::from_str(&sandbox.read(".tapebus/server.json")).unwrap();
-        Self { process, url: file["url"].as_str().unwrap().into(), admin: file["token"].as_str().unwrap().into() }
+        Self {
+            process,
+            url: file["url"].as_str().unwrap().into(),
+            admin: file["token"].as_str().unwrap().into(),
+        }
     }
 
     pub fn host(&self) -> &str {
@@ -56,12 +62,26 @@ impl Served {
     }
 
     /// `request` is a method and a path.
-    pub fn fetch(&self, headers: &[(&str, &str)], request: &str, body: impl AsRef<[u8]>) -> ureq::http::Response<Vec<u8>> {
+    pub fn fetch(
+        &self,
+        headers: &[(&str, &str)],
+        request: &str,
+        body: impl AsRef<[u8]>,
+    ) -> ureq::http::Response<Vec<u8>> {
         let (method, path) = request.split_once(' ').unwrap();
-        let request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.url));
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-        let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent();
-        agent.run(request.body(body.as_ref()).unwrap()).unwrap().map(|mut body| body.read_to_vec().unwrap())
+        let request =
+            ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let agent = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .build()
+            .new_agent();
+        agent
+            .run(request.body(body.as_ref()).unwrap())
+            .unwrap()
+            .map(|mut body| body.read_to_vec().unwrap())
     }
 
     pub fn call(&self, token: &str, request: &str, body: Value) -> (u16, Value) {
@@ -79,7 +99,10 @@ impl Served {
 
     /// The secret and id of a token for an agent that may claim `work`.
     pub fn token(&self, namespace: &str, agent: &str) -> (String, String) {
-        let token = self.ok(&format!("POST /v1/tokens?namespace={namespace}"), json!({"agent_id": agent, "capabilities": ["work"]}));
+        let token = self.ok(
+            &format!("POST /v1/tokens?namespace={namespace}"),
+            json!({"agent_id": agent, "capabilities": ["work"]}),
+        );
         (token["token"].as_str().unwrap().into(), token["id"].as_str().unwrap().into())
     }
 
@@ -107,7 +130,9 @@ impl Socket {
                 return Some(self.1.remove(place));
             }
             if let tungstenite::Message::Text(text) = self.0.read().ok()? {
-                self.1.extend(text.split('\n').map(|line| serde_json::from_str::<Value>(line).unwrap()));
+                self.1.extend(
+                    text.split('\n').map(|line| serde_json::from_str::<Value>(line).unwrap()),
+                );
             }
         }
     }

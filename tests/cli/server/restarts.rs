@@ -41,8 +41,14 @@ async fn clients_carry_on_through_twenty_kills_and_nothing_is_lost_stored_twice_
         let (bus, restarts, progress) = (bus.clone(), restarts.clone(), progress.clone());
         callers.spawn(async move {
             // No id is given, so only the client's own keeps a repeated call from being stored twice.
-            for payload in (0..).map(|number| json!([caller, number])).take_while(|_| *restarts.borrow() < RESTARTS) {
-                assert_eq!(bus.request(Message::to("work", payload.clone())).await.unwrap(), payload.into());
+            for payload in (0..)
+                .map(|number| json!([caller, number]))
+                .take_while(|_| *restarts.borrow() < RESTARTS)
+            {
+                assert_eq!(
+                    bus.request(Message::to("work", payload.clone())).await.unwrap(),
+                    payload.into()
+                );
                 progress.send_modify(|count| *count += 1);
             }
         });
@@ -63,10 +69,17 @@ async fn clients_carry_on_through_twenty_kills_and_nothing_is_lost_stored_twice_
 
     let (mut stored, mut scan) = (0, bus.scan(Selection::All));
     while let Some(report) = scan.next().await.unwrap() {
-        assert_eq!((report.state, runs.lock().unwrap()[&report.message.id]), (State::Done, 1), "{report:?}");
+        assert_eq!(
+            (report.state, runs.lock().unwrap()[&report.message.id]),
+            (State::Done, 1),
+            "{report:?}"
+        );
         stored += 1;
     }
-    assert_eq!((stored, bus.show("long").await.unwrap().attempts.len()), (*confirmed.borrow() + 1, 1));
+    assert_eq!(
+        (stored, bus.show("long").await.unwrap().attempts.len()),
+        (*confirmed.borrow() + 1, 1)
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -76,7 +89,9 @@ async fn an_agent_that_another_connection_replaces_does_not_fight_back() {
     let bus = connect(&served).await;
     let mut first = bus.connect(Registration::new("w")).await.unwrap();
     let _second = bus.connect(Registration::new("w")).await.unwrap();
-    assert!(first.next().await.is_none() && matches!(first.why_ended().await, Err(Error::Conflict(_))));
+    assert!(
+        first.next().await.is_none() && matches!(first.why_ended().await, Err(Error::Conflict(_)))
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -87,7 +102,10 @@ async fn errors_keep_their_kind_over_the_wire() {
     let stale = bus.write_context("c", 3, tapebus::ContextChange::State(json!(1).into())).await;
     assert!(matches!(stale, Err(Error::StaleContext { expected: 3, latest: 0 })));
     assert!(matches!(bus.show("none").await, Err(Error::NotFound(_))));
-    assert!(matches!(Bus::builder(&served.url).token("guess").open().await, Err(Error::Unauthorized)));
+    assert!(matches!(
+        Bus::builder(&served.url).token("guess").open().await,
+        Err(Error::Unauthorized)
+    ));
 }
 
 #[test]
@@ -99,5 +117,8 @@ fn on_sigterm_the_server_closes_cleanly() {
     served.process.terminate();
     assert_eq!(session.next("end").unwrap()["error"]["code"], "closed");
     assert!(served.process.0.wait().unwrap().success());
-    assert_eq!((sandbox.json("verify")["messages"].take(), sandbox.read(".tapebus/lock")), (json!(1), String::new()));
+    assert_eq!(
+        (sandbox.json("verify")["messages"].take(), sandbox.read(".tapebus/lock")),
+        (json!(1), String::new())
+    );
 }
