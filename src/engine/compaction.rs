@@ -290,16 +290,21 @@ impl Engine {
         Ok(Stage::Deleting(None))
     }
 
-    fn begin_purge(&mut self, now: Now) -> Result<()> {
+    /// Refuses while the directory holds a copy of the log that no purge would reach.
+    pub(super) fn check_purgeable(&self) -> Result<()> {
         let disk = self.storage.log.segments().disk();
         let names = disk.list("").map_err(|error| Error::io("list the bus directory", error))?;
-        let through = match names.iter().find(|name| name.starts_with(DAMAGED_PREFIX)) {
+        match names.iter().find(|name| name.starts_with(DAMAGED_PREFIX)) {
             Some(name) => Err(Error::Conflict(format!(
                 "{} is a repair's copy of the log, and may hold the content too; move or delete it, and erase again",
                 disk.locate(name).display()
             ))),
-            None => self.leave_segment(now)?.ok_or(Error::DiskFull),
-        };
+            None => Ok(()),
+        }
+    }
+
+    fn begin_purge(&mut self, now: Now) -> Result<()> {
+        let through = self.leave_segment(now)?.ok_or(Error::DiskFull);
         match through {
             Ok(through) => self
                 .compaction

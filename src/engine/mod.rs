@@ -191,6 +191,12 @@ impl Engine {
 
     fn execute(&mut self, mut call: Call) -> Result<()> {
         let now = self.now();
+        if matches!(call.command, Command::Forget { .. } | Command::Purge {})
+            && let Err(refusal) = call.caller.require_admin().and_then(|()| self.check_purgeable())
+        {
+            call.refuse(refusal);
+            return Ok(());
+        }
         if let Some((tier, bytes)) = space::needs(&mut call.command) {
             let must_queue = tier == Tier::Progress && !self.parked.is_empty();
             if must_queue || !self.space.ensure(&self.storage.log, now.time, tier, bytes)? {

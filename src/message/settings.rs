@@ -38,7 +38,7 @@ pub struct Settings {
     /// Past this many unfinished messages, new work gets `busy`. The last tenth is kept for senders
     /// that have less than a hundredth waiting.
     pub max_unfinished: u64,
-    /// A message this many generations below its oldest ancestor is dead on arrival.
+    /// A message more than this many generations below its oldest ancestor is dead on arrival.
     pub max_hops: u32,
     /// Lower limits on unfinished messages, for single targets.
     #[serde(skip_serializing)]

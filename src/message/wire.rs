@@ -26,7 +26,7 @@ pub(crate) enum ToAgent<'a> {
         r#ref: &'a Json,
         error: Refusal,
     },
-    /// The session ends, and connecting again would not help.
+    /// The session ends. The error says whether connecting again may help.
     End {
         error: Refusal,
     },

@@ -149,9 +149,12 @@ impl Connection {
             if let Ok(Command::Register(registration)) = &mut frame.command {
                 registration.location = Location::Remote;
                 if self.inbox.is_none() {
+                    let kept = registration.leases.clone();
                     let connected = self.bus.connect(std::mem::take(registration)).await;
                     let answer = connected
-                        .map(|inbox| self.session.act_as(self.inbox.insert(inbox).bus().clone()))
+                        .map(|inbox| {
+                            self.session.act_as(self.inbox.insert(inbox).bus().clone(), kept)
+                        })
                         .map(|()| Reply::Done);
                     // Without this an agent would wait for ever for work, so it is told even with no `ref`.
                     let reference = frame.reference.or_else(|| answer.is_err().then(Json::default));

@@ -32,7 +32,9 @@ impl Frame {
         let op: String = take("op")?.parse().ok()?;
         let reference = take("ref").filter(|reference| *reference != Json::default());
         if ["deliver", "reply"].contains(&op.as_str())
-            || (op == "cancel" && members.iter().any(|(name, _)| name == "reason"))
+            || (op == "cancel"
+                && reference.is_none()
+                && members.iter().any(|(name, _)| name == "reason"))
         {
             // The agent printed what it was sent.
             return None;

@@ -24,13 +24,15 @@ pub use frame::Frame;
 use crate::agent::fail_if_refused;
 use crate::bus::{Bus, Delivery, Incoming};
 use crate::engine::PendingReply;
-use crate::message::{Command, Json, LeaseId, Reply, Result, ToAgent};
+use crate::message::{Command, Error, Json, LeaseId, Reply, Result, ToAgent};
 
 /// One agent's side of the protocol, whatever pipe it runs over.
 pub(crate) struct Session {
     bus: Bus,
     has_left: bool,
     deliveries: BTreeMap<LeaseId, Delivery>,
+    /// Leases that were delivered on an earlier connection.
+    kept: Vec<LeaseId>,
     calls: FuturesUnordered<BoxFuture<'static, Answered>>,
 }
 
@@ -42,12 +44,18 @@ struct Answered {
 
 impl Session {
     pub fn new(bus: Bus) -> Self {
-        Self { bus, has_left: false, deliveries: BTreeMap::new(), calls: FuturesUnordered::new() }
+        Self {
+            bus,
+            has_left: false,
+            deliveries: BTreeMap::new(),
+            kept: Vec::new(),
+            calls: FuturesUnordered::new(),
+        }
     }
 
     /// From now on the agent is the one that this handle acts as.
-    pub fn act_as(&mut self, bus: Bus) {
-        (self.bus, self.has_left) = (bus, false);
+    pub fn act_as(&mut self, bus: Bus, kept: Vec<LeaseId>) {
+        (self.bus, self.has_left, self.kept) = (bus, false, kept);
     }
 
     /// Whether the agent has said that it is going.
@@ -80,6 +88,17 @@ impl Session {
         let delivery = lease.and_then(|lease| self.deliveries.get(&lease));
         let answer = match (command, delivery) {
             (Ok(command), Some(delivery)) => delivery.submit(command).await,
+            // It may be a repeat or an equal call made anew, and either guess could do harm.
+            (
+                Ok(
+                    Command::Publish { message, lease: Some(lease) }
+                    | Command::Request { message, lease: Some(lease), .. },
+                ),
+                None,
+            ) if message.id.is_empty() && self.kept.contains(&lease) => {
+                let problem = "message.id: needed under a lease from an earlier connection, to tell a repeat from a new message";
+                Err(Error::Invalid(problem.into())).into()
+            }
             (Ok(command), None) => self.bus.submit(command).await,
             (Err(error), _) => Err(error).into(),
         };

@@ -2,6 +2,7 @@
 
 mod commands;
 mod corpora;
+mod fixture;
 mod input;
 mod kills;
 mod replay;

@@ -69,6 +69,9 @@ fn a_flipped_bit_is_named_by_file_and_offset_and_repair_saves_the_other_999() {
     assert_eq!(sandbox.counts(), json!({"done": 999}));
     assert_eq!(sandbox.json("repair")["original"], json!(null));
     sandbox.run("erase --trace m1").refused("may hold the content too");
+    assert_eq!(sandbox.counts(), json!({"done": 999}));
+    fs::remove_dir_all(sandbox.path(repair["original"].as_str().unwrap())).unwrap();
+    assert_eq!(sandbox.json("erase --trace m1"), json!({"erased": 1}));
 }
 
 #[test]

@@ -122,3 +122,24 @@ fn on_sigterm_the_server_closes_cleanly() {
         (json!(1), String::new())
     );
 }
+
+#[test]
+fn a_call_repeated_on_a_new_connection_is_never_stored_twice() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox);
+    let mut register = json!({"op": "register", "agent_id": "w", "capabilities": ["work"]});
+    let message = json!({"target": {"type": "agent", "name": "other"}});
+    let mut publish = json!({"op": "publish", "lease": "1-1", "message": message});
+    let mut first = served.session(&served.admin).unwrap();
+    first.call(register.clone());
+    served.ok("POST /v1/messages", crate::sandbox::task("m1", 1));
+    first.next("deliver").unwrap();
+    let id = first.call(publish.clone())["result"]["id"].take();
+
+    let mut second = served.session(&served.admin).unwrap();
+    register["leases"] = json!(["1-1"]);
+    second.call(register);
+    assert_eq!(second.call(publish.clone())["error"]["code"], "invalid");
+    publish["message"]["id"] = id;
+    assert_eq!(second.call(publish)["result"]["duplicate"], true);
+}
