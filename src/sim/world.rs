@@ -513,8 +513,20 @@ fn verified(disk: &SimDisk, settings: &crate::Settings) -> Checked {
 }
 
 /// All that the bus holds, once it has come to rest.
+///
+/// It takes several calls to read, and the first may wake a compaction that has just become due.
 fn everything(rig: &mut Rig) -> Checked<Shown> {
     rig.settle();
+    loop {
+        let before = rig.call(Command::Status {});
+        let shown = read_all(rig)?;
+        if matches!(before, Ok(Reply::Status(status)) if status.messages == shown.counts) {
+            return Ok(shown);
+        }
+    }
+}
+
+fn read_all(rig: &mut Rig) -> Checked<Shown> {
     let mut ask =
         |command| rig.call(command).map_err(|error| format!("the bus cannot be read: {error}"));
     let (mut reports, mut next, mut contexts) = (Vec::new(), Some(Seq::MIN), BTreeMap::new());
