@@ -7,6 +7,7 @@
 mod disk;
 #[doc(hidden)]
 pub mod fuzz;
+mod inspect;
 mod model;
 mod rig;
 #[cfg(test)]

@@ -8,6 +8,7 @@ use crate::message::{Counts, Json, LeaseId, Message, Report, Seq, State, TargetK
 
 /// The one scope that runs use.
 pub(super) const SCOPE: &str = "scope";
+pub(super) const CONVERSATIONS: [&str; 2] = ["left", "right"];
 
 pub(super) type Checked<T = ()> = Result<T, String>;
 

@@ -1,4 +1,5 @@
-//! The model of the small durable state around messages: pauses, scopes, subscriptions and artifacts.
+//! The model of the small durable state around messages: pauses, scopes, subscriptions, tokens and
+//! artifacts.
 //!
 //! Each is a switch that holds a value. It must show the last value that was confirmed, or one that
 //! was sent after that.

@@ -1,14 +1,14 @@
 //! One seeded run: callers and agents at work, and everything going wrong around them.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::disk::{Mishap, SimDisk};
-use super::model::{Checked, Completion, Model, SCOPE, Shown, require};
+use super::disk::Mishap;
+use super::inspect::{everything, verified};
+use super::model::{CONVERSATIONS, Checked, Completion, Model, SCOPE, require};
 use super::rig::Rig;
 use super::{CRASHES_PER_RUN, Tally};
 use crate::broker::Push;
@@ -16,13 +16,11 @@ use crate::disk::Disk;
 use crate::engine::{Lane, PendingReply};
 use crate::log::{Recovery, Segments, Stop};
 use crate::message::{
-    Ack, Attachment, Caller, Command, ContextChange, Control, Data, Error, Failure, Json, LeaseId,
-    Location, Message, Registration, Reply, Report, Scope, Selection, Seq, State, Target,
-    TargetKind,
+    Ack, Caller, Command, ContextChange, Control, Data, Error, Failure, Grant, Json, LeaseId,
+    Location, Message, Registration, Reply, Report, Scope, State, Target, TargetKind,
 };
-use crate::upkeep::{copy_log, verify_disk};
+use crate::upkeep::copy_log;
 
-const CONVERSATIONS: [&str; 2] = ["left", "right"];
 const AGENTS: [(&str, Location); 3] =
     [("inside", Location::Embedded), ("child", Location::Child), ("remote", Location::Remote)];
 
@@ -302,7 +300,7 @@ impl World {
     /// Changes some of the state that a team keeps around its messages.
     fn switch(&mut self) {
         let is_on = !self.one_in(3);
-        let (switch, value, agent, command) = match self.random.u8(..4) {
+        let (switch, value, agent, command) = match self.random.u8(..5) {
             0 => {
                 let action = if is_on { Control::Resume } else { Control::Pause };
                 (
@@ -329,6 +327,13 @@ impl World {
                 Command::Subscribe { pattern: "news".into() },
             ),
             2 => ("subscription", None, Some(0), Command::Unsubscribe { pattern: "news".into() }),
+            3 if is_on => (
+                "token",
+                Some(String::new()),
+                None,
+                Command::AddToken { hash: "ab".repeat(16), grant: Grant::agent("guest") },
+            ),
+            3 => ("token", None, None, Command::RevokeToken { id: "ab".repeat(8) }),
             _ => {
                 let content = self.random.u8(..4).to_string().repeat(900);
                 return self.call(
@@ -503,68 +508,4 @@ impl World {
         }
         Err("work is still unfinished 20 minutes after the last fault".into())
     }
-}
-
-fn verified(disk: &SimDisk, settings: &crate::Settings) -> Checked {
-    let found = verify_disk(&(Arc::new(disk.clone()) as Arc<dyn Disk>), settings)
-        .map_err(|error| format!("verify failed: {error}"))?;
-    require!(found.damage.is_empty() && found.torn_bytes == 0, "verify found {found:?}");
-    Ok(())
-}
-
-/// All that the bus holds, once it has come to rest.
-///
-/// It takes several calls to read, and the first may wake a compaction that has just become due.
-fn everything(rig: &mut Rig) -> Checked<Shown> {
-    rig.settle();
-    loop {
-        let before = rig.call(Command::Status {});
-        let shown = read_all(rig)?;
-        if matches!(before, Ok(Reply::Status(status)) if status.messages == shown.counts) {
-            return Ok(shown);
-        }
-    }
-}
-
-fn read_all(rig: &mut Rig) -> Checked<Shown> {
-    let mut ask =
-        |command| rig.call(command).map_err(|error| format!("the bus cannot be read: {error}"));
-    let (mut reports, mut next, mut contexts) = (Vec::new(), Some(Seq::MIN), BTreeMap::new());
-    while let Some(after) = next {
-        let Reply::Page(page) = ask(Command::List { select: Selection::All, after })? else {
-            unreachable!()
-        };
-        reports.extend(page.reports);
-        next = page.next;
-    }
-    for conversation in CONVERSATIONS {
-        let read =
-            Command::ReadContext { conversation_id: conversation.into(), snapshot_version: None };
-        let Reply::Context(Some(context)) = ask(read)? else { unreachable!() };
-        contexts.insert(conversation.to_owned(), context.state.items().unwrap_or_default());
-    }
-    let Reply::Status(status) = ask(Command::Status {})? else { unreachable!() };
-    let (Reply::Scopes(scopes), Reply::Agents(agents)) =
-        (ask(Command::Scopes {})?, ask(Command::Agents { offering: None })?)
-    else {
-        unreachable!()
-    };
-    let on = [
-        ("pause", status.problems.iter().any(|problem| problem.ends_with("is paused"))),
-        (SCOPE, scopes.iter().any(|scope| scope.members.contains(&"child".into()))),
-        ("subscription", agents.iter().any(|agent| !agent.registration.subscriptions.is_empty())),
-    ];
-    let mut switches: BTreeMap<_, _> = on
-        .into_iter()
-        .filter(|(_, is_on)| *is_on)
-        .map(|(switch, _)| (switch.into(), String::new()))
-        .collect();
-    match rig.call(Command::ReadArtifact { artifact: Attachment::new("notes"), part: 0 }) {
-        Ok(Reply::Part(part)) => {
-            drop(switches.insert("artifact".into(), String::from_utf8_lossy(&part.data.0).into()))
-        }
-        Err(Error::NotFound(what)) if what.starts_with("artifact") => {}
-        other => return Err(format!("the artifact cannot be read: {other:?}")),
-    }
-    Ok(Shown { reports, counts: status.messages, contexts, switches })
 }
