@@ -24,7 +24,13 @@ impl ChildAgent {
             let (program, unrunnable) = (program.clone(), unrunnable.clone());
             async move {
                 match run_once(&program, &delivery).await {
-                    Ok(outcome) => outcome,
+                    Ok(outcome) => outcome.inspect_err(|failure| {
+                        tracing::warn!(
+                            "{} failed: {}",
+                            printable(&delivery.message().id),
+                            printable(&failure.error)
+                        );
+                    }),
                     // No message is to blame, so the agent stops and this one goes back unharmed.
                     Err(error) => {
                         let _ = unrunnable.send(error).await;

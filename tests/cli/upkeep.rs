@@ -85,6 +85,11 @@ fn a_lost_completion_is_listed_as_one_that_may_run_again() {
     let repair = sandbox.json("repair");
     assert_eq!((&repair["lost"], &repair["may_run_again"]), (&json!([]), &json!(["b"])));
     assert_eq!(sandbox.counts(), json!({"done": 2, "queued": 1}));
+
+    // The repair left a gap of one small record, which a copy must cross.
+    sandbox.lines("backup copy");
+    sandbox.lines("verify --bus copy");
+    assert_eq!(sandbox.json("status --bus copy")["messages"], sandbox.json("status")["messages"]);
 }
 
 #[test]

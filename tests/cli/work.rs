@@ -93,7 +93,9 @@ fn exec_runs_any_program_once_for_each_message() {
         task("$(touch owned)", "; touch owned"),
     ]);
     let script = r#"read -r it; case $it in 1) echo '{ "a": 1 }';; 2) echo two words;; 3) echo broke >&2; exit 9;; *) echo "$TAPEBUS_MESSAGE_ID";; esac"#;
-    Ran::from(sandbox.command(&format!("{WORK} --exec -- sh -c")).arg(script)).succeeded();
+    let ran =
+        Ran::from(sandbox.command(&format!("{WORK} --exec -- sh -c")).arg(script)).succeeded();
+    assert_eq!(ran.err.matches("fails failed: sh ended with exit status: 9").count(), 4);
     assert_eq!(
         [sandbox.json("show json")["result"].take(), sandbox.json("show text")["result"].take()],
         [json!({"a": 1}), json!("two words")]
