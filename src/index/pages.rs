@@ -18,9 +18,14 @@ const STORED_BYTES: usize = CRC_BYTES + PAGE_BYTES;
 /// first so that it shares a sector with redb's header, the one thing that is rewritten in place.
 pub(super) struct CheckedPages {
     pub file: Arc<dyn File>,
-    /// redb reports every later call as "previous I/O error", so the cause is kept here.
-    pub damaged_at: Arc<Mutex<Option<u64>>>,
+    /// Removes the file.
+    pub discard: Box<dyn Fn() -> io::Result<()> + Send + Sync>,
+    pub flaw: Arc<Flaw>,
 }
+
+/// The offset and cause of the first damage met. redb reports every later call as "previous I/O
+/// error", so they are kept here.
+pub(super) type Flaw = Mutex<Option<(u64, &'static str)>>;
 
 fn checksum(number: u64, page: &[u8]) -> [u8; CRC_BYTES] {
     let mut hasher = crc32fast::Hasher::new_with_initial(number as u32);
@@ -30,7 +35,8 @@ fn checksum(number: u64, page: &[u8]) -> [u8; CRC_BYTES] {
 
 impl CheckedPages {
     fn damaged(&self, number: u64) -> BackendError {
-        self.damaged_at.lock().get_or_insert(number.saturating_mul(STORED_BYTES as u64));
+        let offset = number.saturating_mul(STORED_BYTES as u64);
+        self.flaw.lock().get_or_insert((offset, "a page fails its checksum"));
         io::Error::new(io::ErrorKind::InvalidData, format!("page {number} fails its checksum"))
             .into()
     }
@@ -87,8 +93,13 @@ impl StorageBackend for CheckedPages {
         Ok(self.file.resize(length.div_ceil(PAGE_BYTES as u64) * STORED_BYTES as u64)?)
     }
 
+    /// After a failed sync the page cache may show pages that the disk never gets. Opened again,
+    /// redb would build on them, and a power cut would put older pages with good CRCs in their place.
     fn sync_data(&self) -> Result<(), BackendError> {
-        Ok(self.file.sync()?)
+        let Err(error) = self.file.sync() else { return Ok(()) };
+        self.flaw.lock().get_or_insert((0, "it could not be synced"));
+        (self.discard)()?;
+        Err(error.into())
     }
 }
 

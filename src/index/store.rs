@@ -2,12 +2,12 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use redb::{Database, TableDefinition};
 use serde::de::DeserializeOwned;
 
 use super::Result;
-use super::pages::CheckedPages;
+use super::pages::{CheckedPages, Flaw};
 use crate::disk::{Disk, if_present};
 use crate::stored::decode;
 
@@ -73,7 +73,7 @@ pub(super) struct Store {
     database: RwLock<Option<Database>>,
     /// Whether the file is ours to keep, as opposed to a leftover to be replaced.
     exists: AtomicBool,
-    damaged_at: Arc<Mutex<Option<u64>>>,
+    flaw: Arc<Flaw>,
 }
 
 impl Store {
@@ -83,7 +83,7 @@ impl Store {
             cache_bytes,
             database: RwLock::new(None),
             exists: false.into(),
-            damaged_at: Arc::default(),
+            flaw: Arc::default(),
         }
     }
 
@@ -124,10 +124,8 @@ impl Store {
     }
 
     fn judged<T>(&self, result: Result<T>) -> Result<T> {
-        result.map_err(|error| match *self.damaged_at.lock() {
-            Some(offset) => {
-                IndexError::Damaged { offset, problem: "a page fails its checksum".into() }
-            }
+        result.map_err(|error| match *self.flaw.lock() {
+            Some((offset, problem)) => IndexError::Damaged { offset, problem: problem.into() },
             None => error,
         })
     }
@@ -138,10 +136,15 @@ impl Store {
         } else {
             // Emptying the old file instead could leave its pages among ours after a power cut.
             if_present(self.disk.remove(FILE))?;
-            self.damaged_at.lock().take();
+            self.flaw.lock().take();
             self.disk.create(FILE)?
         };
-        let pages = CheckedPages { file, damaged_at: self.damaged_at.clone() };
+        let disk = self.disk.clone();
+        let pages = CheckedPages {
+            file,
+            discard: Box::new(move || disk.remove(FILE)),
+            flaw: self.flaw.clone(),
+        };
         let database = Database::builder()
             .set_cache_size(self.cache_bytes as usize)
             .create_with_backend(pages)?;
