@@ -155,3 +155,54 @@ impl Store {
         Ok(database)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use redb::{ReadableDatabase, ReadableTable};
+
+    use super::*;
+    use crate::sim::{Mishap, SimDisk};
+
+    const CACHE_BYTES: u64 = 1 << 20;
+
+    fn write(store: &Store, keys: std::ops::Range<u64>, value: &[u8]) -> Result<()> {
+        store.with(|database| {
+            let mut writing = database.begin_write()?;
+            writing.set_quick_repair(true);
+            let mut table = writing.open_table(LIVE)?;
+            keys.clone().try_for_each(|key| table.insert(key, value).map(drop))?;
+            drop(table);
+            Ok(writing.commit()?)
+        })
+    }
+
+    #[test]
+    fn what_is_written_after_any_failed_step_of_a_shrink_survives_a_power_cut() {
+        let mut survivors = 0;
+        for (step, seed) in (0..80).flat_map(|step| (0..3).map(move |seed| (step, seed))) {
+            let disk = SimDisk::new(seed);
+            let store = Store::fresh(Arc::new(disk.clone()), CACHE_BYTES);
+            for value in [&[1; 3000][..], &[3; 900]] {
+                write(&store, 0..60, value).unwrap();
+            }
+            disk.plan(step, Mishap::Error);
+            let _ = store.shrink();
+            disk.plan(u64::MAX, Mishap::Error);
+            // Otherwise it has asked to be rebuilt.
+            if write(&store, 60..61, &[3; 900]).is_ok() {
+                disk.restart();
+                disk.cut_power();
+                let reopened = Store::existing(Arc::new(disk), CACHE_BYTES).unwrap().unwrap();
+                let read = reopened.with(|database| {
+                    let table = database.begin_read()?.open_table(LIVE)?;
+                    (0..61)
+                        .map(|key| Ok(table.get(key)?.unwrap().value().to_vec()))
+                        .collect::<Result<Vec<_>>>()
+                });
+                assert!(read.unwrap() == [[3; 900]; 61], "step {step}, seed {seed}");
+                survivors += 1;
+            }
+        }
+        assert!(survivors > 100, "{survivors}");
+    }
+}

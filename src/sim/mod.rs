@@ -22,7 +22,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use serde::Serialize;
 
 #[cfg(test)]
-pub(crate) use self::disk::SimDisk;
+pub(crate) use self::disk::{Mishap, SimDisk};
 
 /// What a run did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
