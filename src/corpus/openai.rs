@@ -26,12 +26,24 @@ pub struct Imported {
 #[derive(Deserialize)]
 #[serde(expecting = "a chat message, which is an object with a `role`")]
 struct Turn {
-    role: String,
+    role: Role,
     #[serde(default)]
     content: Json,
     tool_calls: Option<Vec<ToolCall>>,
     function_call: Option<Function>,
     tool_call_id: Option<String>,
+}
+
+/// Any other is refused: passing over a misspelt one would drop its calls from the case.
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Role {
+    System,
+    Developer,
+    User,
+    Assistant,
+    Tool,
+    Function,
 }
 
 #[derive(Deserialize)]
@@ -137,13 +149,14 @@ fn import_transcript(transcript: &Json, imported: &mut Imported, out: &mut Write
     let conversation_id = format!("chat-{}-{digest:08x}", imported.conversations);
     let prompt_end = turns
         .iter()
-        .position(|turn| !matches!(&*turn.role, "system" | "developer"))
+        .position(|turn| !matches!(turn.role, Role::System | Role::Developer))
         .unwrap_or(turns.len());
-    let user_turns: Vec<usize> = (0..turns.len()).filter(|at| turns[*at].role == "user").collect();
+    let user_turns: Vec<usize> =
+        (0..turns.len()).filter(|at| turns[*at].role == Role::User).collect();
     let (mut version, mut in_context) = (0, prompt_end);
     for (nth, &start) in user_turns.iter().enumerate() {
         let answer = &turns[start + 1..user_turns.get(nth + 1).copied().unwrap_or(turns.len())];
-        let Some(last_reply) = answer.iter().rfind(|turn| turn.role == "assistant") else {
+        let Some(last_reply) = answer.iter().rfind(|turn| turn.role == Role::Assistant) else {
             continue;
         };
         let earlier = ("messages", Json::of(&&texts[in_context..start]));
@@ -199,11 +212,11 @@ fn system_prompt(turns: &[Turn]) -> Json {
 
 fn tool_calls(case: &Message, answer: &[Turn]) -> Vec<Exchange> {
     let mut exchanges = Vec::new();
-    for (at, turn) in answer.iter().enumerate().filter(|(_, turn)| turn.role == "assistant") {
+    for (at, turn) in answer.iter().enumerate().filter(|(_, turn)| turn.role == Role::Assistant) {
         // Call ids are reused, so a result is looked for only up to the assistant's next message.
-        let following = answer[at + 1..].iter().take_while(|turn| turn.role != "assistant");
+        let following = answer[at + 1..].iter().take_while(|turn| turn.role != Role::Assistant);
         let mut results: Vec<&Turn> =
-            following.filter(|turn| matches!(&*turn.role, "tool" | "function")).collect();
+            following.filter(|turn| matches!(turn.role, Role::Tool | Role::Function)).collect();
         let calls = turn.tool_calls.iter().flatten().map(|call| (call.id.as_ref(), &call.function));
         for (id, function) in
             calls.chain(turn.function_call.iter().map(|function| (None, function)))

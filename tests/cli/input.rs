@@ -123,3 +123,12 @@ fn each_message_on_a_pipe_is_confirmed_without_waiting_for_the_next() {
     drop(input);
     assert!(publish.wait().unwrap().success());
 }
+
+#[test]
+fn a_transcript_with_an_unknown_role_is_refused_and_not_thinned() {
+    let sandbox = Sandbox::new();
+    let turns =
+        ["user", "Assistant", "assistant"].map(|role| json!({"role": role, "content": "x"}));
+    sandbox.write("chat.json", json!(turns).to_string());
+    sandbox.run("import openai-chat chat.json -o out.jsonl").refused("unknown variant `Assistant`");
+}
