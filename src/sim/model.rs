@@ -21,6 +21,9 @@ macro_rules! require {
 }
 pub(super) use require;
 
+/// The bus does not record a step of the wall clock this small, so a later restart counts it as time.
+const UNNOTED_JUMP: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Default)]
 pub(super) struct Model {
     messages: BTreeMap<String, Promise>,
@@ -228,7 +231,9 @@ impl Model {
 
     fn may_be_gone(&self, promise: &Promise) -> bool {
         promise.may_be_erased
-            || promise.may_be_finished_since.is_some_and(|since| self.age >= since + self.retention)
+            || promise
+                .may_be_finished_since
+                .is_some_and(|since| self.age + UNNOTED_JUMP >= since + self.retention)
     }
 
     /// Holds all that a bus shows to what was promised. What it shows is then a promise too.
