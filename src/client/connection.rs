@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use tokio::time::{Instant, interval, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::Message as Packet;
 
 use super::endpoint::{Endpoint, Socket};
+use super::packets::queue;
 use crate::broker::Push;
 use crate::engine::{Mailbox, Responder};
 use crate::message::{Command, Error, FromBus, Json, LeaseId, Registration, Reply, Result};
@@ -22,7 +23,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(120);
 /// The server pings three times in this.
 const SILENCE: Duration = Duration::from_secs(60);
-const PACKET_BYTES: usize = 256 << 10;
 const REGISTERING: u64 = 0;
 
 #[expect(
@@ -45,7 +45,7 @@ pub(super) struct Connection {
     registration: Option<Registration>,
     leases: BTreeSet<LeaseId>,
     /// Packets that wait to be written.
-    outgoing: Vec<String>,
+    outgoing: VecDeque<String>,
     closer: Option<oneshot::Sender<()>>,
     is_closing: bool,
 }
@@ -82,7 +82,7 @@ impl Connection {
             last_ref: REGISTERING,
             registration: None,
             leases,
-            outgoing: Vec::new(),
+            outgoing: VecDeque::new(),
             closer: None,
             is_closing: false,
         }
@@ -160,7 +160,7 @@ impl Connection {
             };
             queue(
                 &mut self.outgoing,
-                &Command::Register(Box::new(registration)).frame(Some(REGISTERING))?,
+                Command::Register(Box::new(registration)).frame(Some(REGISTERING))?,
             );
         }
         self.unanswered.values().for_each(|call| queue(&mut self.outgoing, &call.line));
@@ -206,7 +206,7 @@ impl Connection {
                 }
                 _ = beats.tick() => match self.registration {
                     _ if last_heard.elapsed() > SILENCE => return Ok(()),
-                    Some(_) => queue(&mut self.outgoing, &Command::Heartbeat { state: None }.frame(None)?),
+                    Some(_) => queue(&mut self.outgoing, Command::Heartbeat { state: None }.frame(None)?),
                     None => {}
                 },
             }
@@ -330,11 +330,4 @@ fn unknown() -> Error {
         "reach the server",
         io::ErrorKind::ConnectionReset.into(),
     )))
-}
-
-fn queue(outgoing: &mut Vec<String>, line: &str) {
-    match outgoing.last_mut().filter(|packet| packet.len() + line.len() <= PACKET_BYTES) {
-        Some(packet) => packet.push_str(line),
-        None => outgoing.push(line.into()),
-    }
 }

@@ -2,6 +2,7 @@
 
 mod connection;
 mod endpoint;
+pub(crate) mod packets;
 
 use std::sync::Arc;
 

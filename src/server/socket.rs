@@ -18,11 +18,9 @@ use super::http::{App, Caller};
 use super::listener::Place;
 use crate::bus::{Bus, Inbox, Incoming};
 use crate::client::CALLS_IN_FLIGHT;
+use crate::client::packets::{PACKET_BYTES, queue};
 use crate::message::{Command, Error, Json, Location, Reply, Result, ToAgent};
 use crate::session::{Frame, Session, reply_line};
-
-/// Common clients refuse a packet of over 1 MiB, so batches stay well below that.
-const PACKET_BYTES: usize = 256 << 10;
 
 pub(super) async fn upgrade(
     State(app): State<App>,
@@ -187,10 +185,7 @@ impl Outgoing {
     fn extend(&mut self, line: Option<String>) {
         let Some(line) = line else { return };
         self.bytes += line.len();
-        match self.packets.back_mut().filter(|packet| packet.len() + line.len() <= PACKET_BYTES) {
-            Some(packet) => packet.push_str(&line),
-            None => self.packets.push_back(line),
-        }
+        queue(&mut self.packets, line);
     }
 
     fn is_pending(&self) -> bool {

@@ -1,0 +1,15 @@
+//! Batching lines into WebSocket packets, as both ends of a session do.
+
+use std::collections::VecDeque;
+
+/// Common clients refuse a packet of over 1 MiB, so batches stay well below that.
+pub(crate) const PACKET_BYTES: usize = 256 << 10;
+
+/// Adds a line to the last packet, or starts another if it does not fit.
+pub(crate) fn queue(packets: &mut VecDeque<String>, line: impl AsRef<str> + Into<String>) {
+    let text = line.as_ref();
+    match packets.back_mut().filter(|packet| packet.len() + text.len() <= PACKET_BYTES) {
+        Some(packet) => packet.push_str(text),
+        None => packets.push_back(line.into()),
+    }
+}
