@@ -48,6 +48,9 @@ mod bus;
 
 mod agent;
 
+#[cfg(feature = "models")]
+pub mod chat;
+
 #[cfg(any(feature = "process", feature = "server"))]
 pub mod session;
 
@@ -63,8 +66,16 @@ pub mod replay;
 #[cfg(any(test, feature = "simulator"))]
 pub mod sim;
 
-pub use agent::{Agent, Finish, Until};
-pub use bus::{Builder, Bus, Delivery, Erasure, Inbox, Incoming, Interceptor, Scan};
+// It is here so that the binary and the Python package are one command. It uses only the public API.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+#[path = "../tools/cli/mod.rs"]
+pub mod cli;
+#[cfg(feature = "cli")]
+extern crate self as tapebus;
+
+pub use agent::{Agent, Finish, Tool, Until};
+pub use bus::{Begun, Builder, Bus, Delivery, Erasure, Inbox, Incoming, Interceptor, Scan};
 pub use engine::PendingReply;
 pub use jiff::Timestamp;
 pub use message::*;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::agents::{Agent, AgentId};
 use super::{Broker, Turn};
 use crate::message::{Caller, Error, Key, Name, Registration, Result, Target, TargetKind};
-use crate::stored::{Entry, Guard, Route, Rule};
+use crate::stored::{Entry, Guard, Route, Rule, ScopeRecord};
 
 /// Someone who wants something that is guarded.
 #[derive(Clone, Copy)]
@@ -152,6 +152,15 @@ impl Broker {
             Ok(())
         } else {
             Err(Error::Forbidden("only its sender or an admin may do this".into()))
+        }
+    }
+
+    /// Admins, a message's sender, and the owners of the scopes that it is in.
+    pub(super) fn require_say_over(&self, caller: &Caller, entry: &Entry) -> Result<()> {
+        let owns_scope = |scope: &ScopeRecord| scope.owner.is_some() && scope.owner == caller.agent;
+        match self.scopes_around(entry.route.guard.scope()).any(owns_scope) {
+            true => Ok(()),
+            false => self.require_author(caller, &entry.route.guard),
         }
     }
 

@@ -5,7 +5,7 @@ use foldhash::HashMap;
 
 use super::{Answer, Broker, Effect, Ticket, Turn};
 use crate::message::{AttemptOutcome, Caller, Fault, Reply, Result, Seq};
-use crate::stored::{Cancellation, Ending, Event, Fact, FactKey, Phase, ScopeRecord, Term};
+use crate::stored::{Cancellation, Ending, Event, Fact, FactKey, Phase, Term};
 
 const MESSAGES_PER_STEP: usize = 128;
 
@@ -29,10 +29,7 @@ impl Broker {
         id: &str,
     ) -> Result<Answer> {
         let entry = self.named(turn, caller, id)?;
-        let owns_scope = |scope: &ScopeRecord| scope.owner.is_some() && scope.owner == caller.agent;
-        if !self.scopes_around(entry.route.guard.scope()).any(owns_scope) {
-            self.require_author(caller, &entry.route.guard)?;
-        }
+        self.require_say_over(caller, &entry)?;
         self.start_cancelling(
             turn,
             Cancellation::Tree { root: entry.root(), top: entry.seq },
@@ -131,6 +128,10 @@ impl Broker {
         if entry.ending().is_some() || (entry.has(Term::IsReply) && seq >= sweep.since) {
             return Ok(false);
         }
+        // A step ends with its handler, unless it is itself what was named.
+        if entry.is_step() {
+            return Ok(matches!(sweep.what, Cancellation::Tree { top, .. } if top == seq));
+        }
         let top = match sweep.what {
             Cancellation::Trace(trace) => return Ok(entry.trace() == trace),
             Cancellation::Scope(scope) => return Ok(entry.route.guard.scope() == Some(scope)),
@@ -157,14 +158,18 @@ impl Broker {
     }
 
     pub(super) fn cancel_one(&mut self, turn: &mut Turn, seq: Seq) -> Result<()> {
-        if self.ledger[seq].phase == Phase::Leased {
-            self.end_attempt(turn, seq, AttemptOutcome::Cancelled, None);
+        match (self.ledger[seq].phase, self.ledger[seq].is_step()) {
+            (Phase::Leased, true) => {
+                self.record_attempt_end(turn, seq, AttemptOutcome::Cancelled, None)
+            }
+            (Phase::Leased, false) => self.end_attempt(turn, seq, AttemptOutcome::Cancelled, None),
+            _ => {}
         }
-        self.conclude(
-            turn,
-            seq,
-            Ending::Cancelled,
-            Err(Fault::new("cancelled", "the message was cancelled")),
-        )
+        let (handler, fault) =
+            (self.handler_of(seq), Fault::new("cancelled", "the message was cancelled"));
+        self.conclude(turn, seq, Ending::Cancelled, Err(fault))?;
+        // It may have been a signal, which can now never come.
+        self.unpark(turn, handler);
+        Ok(())
     }
 }

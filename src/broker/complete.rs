@@ -32,6 +32,9 @@ impl Broker {
         };
         let seq = entry.seq;
         self.settings.check_completion(result, send, context)?;
+        if entry.is_step() {
+            return self.complete_step(turn, seq, result, send.is_empty() && context.is_none());
+        }
         let (context_pin, readers) =
             (entry.conversation().zip(entry.pin()), entry.route.guard.readers().cloned());
         let drafts = self.draft_follow_ups(turn, caller, seq, send)?;
@@ -123,11 +126,15 @@ impl Broker {
         how: Ending,
         outcome: Result<&Json, Fault>,
     ) -> Result<()> {
-        let content = outcome
-            .as_ref()
-            .map_or_else(|fault| Cow::Owned(Json::of(fault)), |result| Cow::Borrowed(*result));
+        if how != Ending::Dead {
+            self.close_steps(turn, seq)?;
+        }
+        if self.ledger[seq].is_step() {
+            self.conclude_step(turn, seq, how, outcome);
+            return Ok(());
+        }
         let entry = &self.ledger[seq];
-        let (id, phase, wants_reply) = (entry.id, entry.phase, entry.has(Term::WantsReply));
+        let (phase, wants_reply) = (entry.phase, entry.has(Term::WantsReply));
         if how == Ending::Dead {
             self.lookups.dead.insert(seq);
         } else {
@@ -137,7 +144,7 @@ impl Broker {
             self.lookups.dead.remove(&seq);
         } else {
             if wants_reply {
-                self.send_reply(turn, seq, how, Json::clone(&content))?;
+                self.send_reply(turn, seq, how, content_of(&outcome).into_owned())?;
             }
             if let (Ending::Dead, Err(fault)) = (how, &outcome) {
                 self.announce(
@@ -152,10 +159,27 @@ impl Broker {
             }
             self.delist(turn, seq);
         }
-        let extent = turn.attach(&content);
-        self.emit(turn, Event::Ended { seq, how, outcome: extent });
-        self.notify_outcome(turn, seq, &outcome);
-        self.wake_dependents(turn, id);
+        self.record_ending(turn, seq, how, outcome);
         Ok(())
     }
+
+    pub(super) fn record_ending(
+        &mut self,
+        turn: &mut Turn,
+        seq: Seq,
+        how: Ending,
+        outcome: Result<&Json, Fault>,
+    ) {
+        let (id, extent) = (self.ledger[seq].id, turn.attach(&content_of(&outcome)));
+        self.emit(turn, Event::Ended { seq, how, outcome: extent });
+        self.notify_outcome(turn, seq, &outcome);
+        self.end_watches(turn, seq);
+        self.wake_dependents(turn, id);
+    }
+}
+
+fn content_of<'a>(outcome: &Result<&'a Json, Fault>) -> Cow<'a, Json> {
+    outcome
+        .as_ref()
+        .map_or_else(|fault| Cow::Owned(Json::of(fault)), |result| Cow::Borrowed(*result))
 }

@@ -66,7 +66,7 @@ impl Broker {
         caller: &Caller,
         lease: LeaseId,
     ) -> Result<Answer> {
-        let entry = self.held(caller, lease)?.clone();
+        let entry = self.ledger[self.handler_of(self.held(caller, lease)?.seq)].clone();
         entry
             .conversation()
             .into_iter()

@@ -8,6 +8,9 @@ impl Broker {
     fn dead_named(&self, turn: &mut Turn, caller: &Caller, id: &str) -> Result<Entry> {
         let entry = self.named(turn, caller, id)?;
         match entry.ending() {
+            Some(Ending::Dead) if entry.is_step() => Err(Error::Conflict(format!(
+                "message {id:?} is a step, which runs again with its parent"
+            ))),
             Some(Ending::Dead) => Ok(entry),
             _ => Err(Error::Conflict(format!("message {id:?} is {}, not dead", entry.state()))),
         }

@@ -45,7 +45,9 @@ impl Broker {
 
     /// The messages of which one must move before this one can. `None` if it can move by itself.
     fn blockers(&self, seq: Seq, examined: &mut HashSet<AgentId>) -> Option<Vec<Seq>> {
-        let entry = self.ledger.get(seq).filter(|entry| entry.ending().is_none())?;
+        let entry = self.ledger.get(seq).filter(|entry| {
+            entry.ending().is_none() && entry.phase != Phase::Parked && !entry.is_step()
+        })?;
         if entry.phase == Phase::Leased {
             return Some(self.waits.awaited_by(entry.lease()))
                 .filter(|awaited| !awaited.is_empty());

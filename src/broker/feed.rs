@@ -106,6 +106,7 @@ fn describe(
         Event::AttemptEnded { outcome, .. } => match outcome {
             AttemptOutcome::Done | AttemptOutcome::Cancelled => return None,
             AttemptOutcome::Failed => "failed",
+            AttemptOutcome::Parked => "parked",
             AttemptOutcome::Timeout => "timeout",
             AttemptOutcome::Crashed => "crashed",
             AttemptOutcome::Unavailable => "unavailable",

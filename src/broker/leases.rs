@@ -16,6 +16,8 @@ pub(super) struct Lease {
     /// About what the delivery takes in memory.
     bytes: u64,
     clock: Clock,
+    /// Whether the attempt is known to have repeated every effect of the earlier ones.
+    pub has_caught_up: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -44,7 +46,7 @@ pub(super) fn attempt_of<'a>(
 }
 
 impl Broker {
-    /// The message that the caller holds under this lease.
+    /// The message or step that the caller holds under this lease.
     pub(super) fn held(&self, caller: &Caller, lease: LeaseId) -> Result<&Entry> {
         let entry = self
             .ledger
@@ -69,7 +71,10 @@ impl Broker {
         let ttl = self.ledger[seq].ttl().or_else(of_agent).unwrap_or(self.settings.ttl);
         let until = self.timers.agent_time(turn.now.time) + ttl;
         self.timers.set(until, Timer::LeaseEnds(seq));
-        self.leases.insert(seq, Lease { agent, ttl, bytes, clock: Clock::Running { until } });
+        self.leases.insert(
+            seq,
+            Lease { agent, ttl, bytes, clock: Clock::Running { until }, has_caught_up: false },
+        );
         self.agents[agent].leases.insert(seq);
         self.agents[agent].held_bytes += bytes;
         self.remember_server(seq, agent);
@@ -99,7 +104,7 @@ impl Broker {
         extra: Option<f64>,
         progress: Option<Json>,
     ) -> Result<()> {
-        let seq = self.held(caller, lease)?.seq;
+        let seq = self.handler_of(self.held(caller, lease)?.seq);
         let extra = extra.map_or(Ok(self.leases[&seq].ttl), |extra| seconds("seconds", extra))?;
         if let Some(progress) = progress {
             self.settings.check_json("progress", &progress)?;
@@ -141,6 +146,23 @@ impl Broker {
         };
     }
 
+    /// Records how the running attempt of a message or a step ended, which cuts its own steps off.
+    pub(super) fn record_attempt_end(
+        &mut self,
+        turn: &mut Turn,
+        seq: Seq,
+        outcome: AttemptOutcome,
+        error: Option<&str>,
+    ) {
+        self.cut_off_steps(turn, seq);
+        let note = error.map(|error| FailureNote {
+            error: error.into(),
+            agent: self.agent_status(turn, self.leases[&self.handler_of(seq)].agent),
+        });
+        let failure = note.map(|note| turn.attach(&Json::of(&note)));
+        self.emit(turn, Event::AttemptEnded { seq, outcome, failure });
+    }
+
     /// Ends the running attempt and frees its slot. The caller then requeues or concludes the message.
     pub(super) fn end_attempt(
         &mut self,
@@ -151,12 +173,8 @@ impl Broker {
     ) {
         let Lease { agent, clock, bytes, .. } = self.leases[&seq];
         let lease = self.ledger[seq].lease();
-        let note = error.map(|error| FailureNote {
-            error: error.into(),
-            agent: self.agent_status(turn, agent),
-        });
-        let failure = note.map(|note| turn.attach(&Json::of(&note)));
-        self.emit(turn, Event::AttemptEnded { seq, outcome, failure });
+        self.record_attempt_end(turn, seq, outcome, error);
+        self.stir_deferred(seq);
 
         if let Clock::Running { until } = clock {
             self.timers.clear(until, Timer::LeaseEnds(seq));
@@ -179,8 +197,20 @@ impl Broker {
         let reason = match outcome {
             AttemptOutcome::Timeout => "timeout",
             AttemptOutcome::Cancelled => "cancelled",
+            AttemptOutcome::Parked => "parked",
             _ => return,
         };
+        self.stop_handler(turn, agent, lease, reason);
+    }
+
+    /// Tells an agent that a lease is lost.
+    pub(super) fn stop_handler(
+        &self,
+        turn: &mut Turn,
+        agent: AgentId,
+        lease: LeaseId,
+        reason: &'static str,
+    ) {
         let session = self.agents[agent].session;
         turn.effects.extend(
             session.map(|session| {

@@ -46,7 +46,7 @@ impl Ledger {
 
     pub fn insert(&mut self, mut entry: Box<Entry>) {
         entry.route = self.share(entry.route);
-        *counter(&mut self.counts, &entry) += 1;
+        count(&mut self.counts, &entry, 1);
         self.ids.insert(entry.id, entry.seq);
         self.live.insert(entry.seq, entry);
     }
@@ -171,6 +171,7 @@ impl Ledger {
                     entry.set(Term::Alone);
                 }
             }),
+            Event::Parked { seq } => self.update(seq, |entry| entry.phase = Phase::Parked),
             Event::Ended { seq, how: Ending::Dead, outcome } => {
                 self.update(seq, |entry| {
                     entry.phase = Phase::Ended { how: Ending::Dead, at: time, outcome }
@@ -179,7 +180,7 @@ impl Ledger {
             Event::Ended { seq, how, outcome } => {
                 let Some(mut entry) = self.remove(seq) else { return };
                 entry.phase = Phase::Ended { how, at: time, outcome };
-                *counter(&mut self.counts, &entry) += 1;
+                count(&mut self.counts, &entry, 1);
                 retire(&entry, time, archive);
             }
             Event::Redriven { seq, turn } => {
@@ -270,9 +271,9 @@ impl Ledger {
 
     fn update(&mut self, seq: Seq, change: impl FnOnce(&mut Entry)) {
         let Some(entry) = self.live.get_mut(&seq) else { return };
-        *counter(&mut self.counts, entry) -= 1;
+        count(&mut self.counts, entry, -1);
         change(entry);
-        *counter(&mut self.counts, entry) += 1;
+        count(&mut self.counts, entry, 1);
         self.touch(seq);
     }
 
@@ -282,7 +283,7 @@ impl Ledger {
 
     fn remove(&mut self, seq: Seq) -> Option<Box<Entry>> {
         let entry = self.live.remove(&seq)?;
-        *counter(&mut self.counts, &entry) -= 1;
+        count(&mut self.counts, &entry, -1);
         self.ids.remove(&entry.id);
         self.touch(seq);
         Some(entry)
@@ -322,14 +323,20 @@ fn retire(entry: &Entry, time: Time, archive: &mut dyn Archive) {
         .for_each(|shared| archive.put_row(RowKey::LastUsed(shared), Some(Row::LastUsed(time))));
 }
 
-fn counter<'a>(counts: &'a mut BTreeMap<Name, Counts>, entry: &Entry) -> &'a mut u64 {
+/// A step counts once it is finished. Until then its handler's message stands for it.
+fn count(counts: &mut BTreeMap<Name, Counts>, entry: &Entry, change: i64) {
+    if entry.is_step() && !entry.is_finished() {
+        return;
+    }
     let counts = counts.entry(entry.route.namespace.clone()).or_default();
-    match entry.phase {
+    let counter = match entry.phase {
         Phase::Queued => &mut counts.queued,
         Phase::Leased => &mut counts.in_flight,
         Phase::Retrying { .. } => &mut counts.retrying,
+        Phase::Parked => &mut counts.parked,
         Phase::Ended { how, .. } => ending_counter(counts, how),
-    }
+    };
+    *counter = counter.strict_add_signed(change);
 }
 
 fn ending_counter(counts: &mut Counts, how: Ending) -> &mut u64 {
@@ -343,9 +350,12 @@ fn ending_counter(counts: &mut Counts, how: Ending) -> &mut u64 {
 fn begin_attempt(entry: &mut Entry, agent: Name, time: Time) {
     let delivery = entry.lease().delivery.saturating_add(1);
     if entry.attempts.len() >= ATTEMPTS_KEPT {
-        entry
-            .attempts
-            .remove(entry.attempts.iter().position(|attempt| !attempt.is_charged()).unwrap_or(1));
+        let free = entry.attempts.iter().position(|attempt| !attempt.is_charged());
+        let mut calls = entry.attempts.remove(free.unwrap_or(1)).calls;
+        // What it did must still be known, or a retry could do that again in other words.
+        let oldest = &mut entry.attempts[0].calls;
+        calls.retain(|call| !oldest.contains(call));
+        oldest.extend(calls);
     }
     if entry.leased_until().is_some() {
         entry.unset(|term| matches!(term, Term::LeasedUntil(_)));

@@ -16,7 +16,9 @@ mod contexts;
 mod control;
 mod dead;
 mod deadlock;
+mod deferred;
 mod dispatch;
+mod divergence;
 mod fanout;
 mod feed;
 mod heartbeats;
@@ -34,7 +36,10 @@ mod retention;
 mod retry;
 mod router;
 mod scopes;
+mod signals;
+mod steps;
 mod sticky;
+mod streams;
 mod tape;
 mod timers;
 mod tokens;
@@ -56,12 +61,14 @@ use self::agents::Agents;
 use self::artifacts::Chunks;
 use self::cancel::Sweep;
 use self::control::Holds;
+use self::deferred::Deferred;
 use self::fanout::Spreading;
 use self::isolation::{Isolation, Process};
 use self::leases::Lease;
 use self::queue::Lookups;
 use self::router::{Backlog, Router};
 use self::sticky::Sticky;
+use self::streams::Streams;
 use self::timers::Timers;
 use self::topics::Topics;
 use self::waits::Waits;
@@ -78,6 +85,8 @@ pub(crate) struct Broker {
     isolations: BTreeMap<Process, Isolation>,
     timers: Timers,
     waits: Waits,
+    deferred: Deferred,
+    streams: Streams,
     sweeps: VecDeque<Sweep>,
     spreading: VecDeque<Spreading>,
     backlog: Backlog,
@@ -103,6 +112,8 @@ impl Broker {
             isolations: BTreeMap::new(),
             timers: Timers::default(),
             waits: Waits::default(),
+            deferred: Deferred::default(),
+            streams: Streams::default(),
             sweeps: VecDeque::new(),
             spreading: VecDeque::new(),
             backlog: Backlog::default(),
@@ -128,6 +139,9 @@ impl Broker {
         command: &mut Command,
     ) -> Result<Answer> {
         self.require_valid_token(caller)?;
+        if self.defer(turn, caller, ticket, command)? {
+            return Ok(Answer::Later);
+        }
         let done = |()| Answer::Now(Reply::Done);
         match command {
             Command::Publish { message, lease } => {
@@ -142,6 +156,18 @@ impl Broker {
             Command::Outcome { id, timeout_seconds } => {
                 self.outcome(turn, caller, ticket, id, *timeout_seconds)
             }
+            Command::Step { message, lease } => self.begin_step(turn, caller, message, *lease),
+            Command::Abandon { lease } => self.abandon_step(turn, caller, *lease).map(done),
+            Command::WaitFor { lease, name, timeout_seconds } => {
+                self.wait_for_signal(turn, caller, *lease, name, *timeout_seconds)
+            }
+            Command::Signal { id, name, payload } => {
+                self.signal(turn, caller, id, name, payload).map(done)
+            }
+            Command::Stream { lease, text } => {
+                self.stream(turn, caller, *lease, take(text)).map(done)
+            }
+            Command::Watch { id, after } => self.watch(turn, caller, ticket, id, *after),
             Command::Register(registration) => {
                 self.register(turn, caller, take(registration)).map(done)
             }
@@ -193,6 +219,9 @@ impl Broker {
             }
             Command::CloseScope { scope_id } => self.close_scope(turn, caller, ticket, scope_id),
             Command::Scopes {} => Ok(Answer::Now(self.list_scopes(caller))),
+            Command::ScopeMessages { scope_id, after } => {
+                self.scope_messages(turn, caller, scope_id, *after)
+            }
             Command::PutPart { data } => {
                 Ok(Answer::Now(Reply::Upload(self.put_part(turn, caller, &data.0)?)))
             }
@@ -247,6 +276,7 @@ impl Broker {
     /// Cancellations and deadlines come first, so that nothing they rule out is delivered.
     pub fn step(&mut self, turn: &mut Turn) -> Result<bool> {
         Ok(self.sweep(turn)?
+            || self.retry_deferred(turn)?
             || self.fire_timer(turn)?
             || self.spread(turn)?
             || self.dispatch_isolated(turn)?

@@ -99,6 +99,18 @@ impl Broker {
     ) -> Result<Draft<'a>> {
         self.settings.check_message(message)?;
         self.address(caller, message)?;
+        self.draft_addressed(turn, caller, message, sender, alongside)
+    }
+
+    /// As [`Broker::draft`], for a message whose form, source and target are settled.
+    pub(super) fn draft_addressed<'a>(
+        &mut self,
+        turn: &mut Turn,
+        caller: &Caller,
+        message: &'a mut Message,
+        sender: Option<&Parent>,
+        alongside: impl Fn(Key) -> Option<Guard>,
+    ) -> Result<Draft<'a>> {
         let id = caller.key(&message.id);
         if let Some(known) = self.find(turn, id)? {
             let route = Route::clone(&known.route);
@@ -228,6 +240,11 @@ impl Broker {
         message.trace_id.take_if(|trace| *trace == message.id);
         let mut terms = parent.map_or_else(Vec::new, |parent| parent.terms.clone());
         terms.extend(message.trace_id.as_ref().map(|trace| Term::Trace(caller.key(trace))));
+        let leaves_trace = |parent: &Parent| {
+            message.trace_id.is_some() && parent.message.trace_id != message.trace_id
+        };
+        terms.extend(parent.is_some_and(leaves_trace).then_some(Term::StartsTrace));
+        terms.extend((parent.is_some() && message.is_effect()).then_some(Term::IsEffect));
         if let Some(ttl) = message.ttl_seconds {
             terms.push(Term::TtlMicros(
                 seconds("ttl_seconds", ttl)?.as_micros().try_into().unwrap_or(u64::MAX),
@@ -294,6 +311,7 @@ impl Broker {
         };
         if let Some(sender) = sender.filter(|sender| !is_repeat(sender)) {
             self.emit(turn, Event::Called { seq: sender, child: seq });
+            self.stir_deferred(sender);
         }
         Ok(seq)
     }
@@ -318,10 +336,13 @@ impl Broker {
         });
         let is_too_deep = entry.hops() > self.settings.max_hops
             && !(entry.has(Term::IsNotice) && entry.has(Term::IsReply));
+        let is_routed = !entry.is_step();
         self.lookups.add(&entry);
         self.emit(turn, Event::Stored(entry));
-        self.enlist(seq);
-        self.announce_message(turn, seq, message)?;
+        if is_routed {
+            self.enlist(seq);
+            self.announce_message(turn, seq, message)?;
+        }
         // Refusing it would fail the handler that sent it, which did nothing wrong.
         if is_too_deep {
             let fault = Fault::new(
@@ -333,7 +354,9 @@ impl Broker {
             );
             return self.conclude(turn, seq, Ending::Dead, Err(fault)).map(|()| seq);
         }
-        self.schedule(turn, seq);
+        if is_routed {
+            self.schedule(turn, seq);
+        }
         Ok(seq)
     }
 }

@@ -34,6 +34,7 @@ impl Broker {
         };
         let awaited = if entry.has(Term::Spread) { None } else { self.awaited(turn, &entry)? };
         Ok(Some(Joined {
+            waiting_for: self.awaited_signals(&entry),
             entry,
             original,
             awaited: awaited.unwrap_or_default(),
@@ -86,8 +87,41 @@ impl Broker {
             }
         };
         entries.truncate(PAGE_MESSAGES);
-        let (mut page, mut bytes, mut next) =
-            (Vec::new(), 0, entries.get(PAGE_MESSAGES - 1).map(|last| last.seq));
+        let next = entries.get(PAGE_MESSAGES - 1).map(|last| last.seq);
+        self.page(turn, caller, entries, next)
+    }
+
+    /// What has been sent in a scope, for its members.
+    pub(super) fn scope_messages(
+        &self,
+        turn: &mut Turn,
+        caller: &Caller,
+        scope_id: &str,
+        after: Seq,
+    ) -> Result<Answer> {
+        let scope = self.require_member(caller, scope_id)?.key;
+        let mut members = turn.tape.members(scope.group(), after, PAGE_MESSAGES)?;
+        members.extend(self.lookups.group(scope, after).take(PAGE_MESSAGES));
+        members.sort();
+        members.truncate(PAGE_MESSAGES);
+        let (next, mut entries) = (members.get(PAGE_MESSAGES - 1).copied(), Vec::new());
+        for seq in members {
+            entries.extend(
+                self.entry(turn, seq)?.filter(|entry| entry.route.guard.scope() == Some(scope)),
+            );
+        }
+        self.page(turn, caller, entries, next)
+    }
+
+    /// As many of these as the caller may read and a page holds.
+    fn page(
+        &self,
+        turn: &mut Turn,
+        caller: &Caller,
+        entries: Vec<Entry>,
+        mut next: Option<Seq>,
+    ) -> Result<Answer> {
+        let (mut page, mut bytes) = (Vec::new(), 0);
         for entry in entries.into_iter().filter(|entry| self.may_read(caller, entry)) {
             let Some(mut joined) = self.joined(turn, entry)? else { continue };
             let seq = joined.entry.seq;

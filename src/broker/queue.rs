@@ -21,6 +21,8 @@ pub(super) struct Lookups {
     /// Each message that is held by its `after`, under the first id there that has not ended.
     dependents: BTreeSet<(Key, Seq)>,
     pins: BTreeSet<(Shared, Seq)>,
+    /// Steps that are not finished, under their parent.
+    steps: BTreeSet<(Seq, Seq)>,
     pub dead: BTreeSet<Seq>,
 }
 
@@ -32,12 +34,14 @@ fn under<K: Ord + Copy>(set: &BTreeSet<(K, Seq)>, key: K, after: Seq) -> impl It
 impl Lookups {
     pub fn add(&mut self, entry: &Entry) {
         self.families.extend(family_key(entry));
+        self.steps.extend(step_key(entry));
         self.groups.extend(group_keys(entry));
         self.pins.extend(entry.uses().map(|shared| (shared, entry.seq)));
     }
 
     pub fn remove(&mut self, entry: &Entry) {
         family_key(entry).map(|key| self.families.remove(&key));
+        step_key(entry).map(|key| self.steps.remove(&key));
         group_keys(entry).for_each(|key| _ = self.groups.remove(&key));
         entry.uses().for_each(|shared| _ = self.pins.remove(&(shared, entry.seq)));
     }
@@ -57,7 +61,11 @@ impl Lookups {
 
     /// The live messages after `after` that may be in this trace or scope.
     pub fn group(&self, key: Key, after: Seq) -> impl Iterator<Item = Seq> {
-        under(&self.groups, key.halves().0, after)
+        under(&self.groups, key.group(), after)
+    }
+
+    pub fn steps(&self, parent: Seq) -> impl Iterator<Item = Seq> {
+        under(&self.steps, parent, Seq::MIN)
     }
 
     pub fn first_in_order(&self, key: Key) -> Option<Seq> {
@@ -69,9 +77,13 @@ fn family_key(entry: &Entry) -> Option<(Seq, Seq)> {
     entry.parent().map(|_| (entry.root(), entry.seq))
 }
 
+fn step_key(entry: &Entry) -> Option<(Seq, Seq)> {
+    entry.parent().filter(|_| entry.is_step()).map(|parent| (parent, entry.seq))
+}
+
 fn group_keys(entry: &Entry) -> impl Iterator<Item = (u64, Seq)> {
     let trace = Some(entry.trace()).filter(|trace| *trace != entry.id);
-    trace.into_iter().chain(entry.route.guard.scope()).map(|key| (key.halves().0, entry.seq))
+    trace.into_iter().chain(entry.route.guard.scope()).map(|key| (key.group(), entry.seq))
 }
 
 impl Broker {
@@ -106,7 +118,7 @@ impl Broker {
     /// Puts a waiting message wherever it has to wait next.
     pub(super) fn schedule(&mut self, turn: &Turn, seq: Seq) {
         let entry = &self.ledger[seq];
-        if entry.phase == Phase::Leased {
+        if matches!(entry.phase, Phase::Leased | Phase::Parked) {
             return;
         }
         if entry.due() > turn.now.time {
@@ -159,6 +171,7 @@ impl Broker {
 
     pub(super) fn is_ready(&self, entry: &Entry) -> bool {
         entry.ending().is_none()
+            && !entry.is_step()
             && self.router.of(&entry.route).0.ready.contains(&self.place(entry))
     }
 

@@ -25,10 +25,12 @@ impl Broker {
                 _ => {}
             }
         }
-        let mut unfinished = Vec::new();
+        let (mut unfinished, mut steps) = (Vec::new(), Vec::new());
         for entry in self.ledger.after(Seq::MIN) {
             self.lookups.add(entry);
-            if entry.ending() == Some(Ending::Dead) {
+            if entry.is_step() {
+                steps.push(entry.seq);
+            } else if entry.ending() == Some(Ending::Dead) {
                 self.lookups.dead.insert(entry.seq);
             } else {
                 unfinished.push(entry.seq);
@@ -43,6 +45,7 @@ impl Broker {
                 None => self.schedule(turn, seq),
             }
         }
+        steps.into_iter().try_for_each(|seq| self.resume_step(turn, seq))?;
         self.lose_process(turn, &self.local_agents(), "the process that held the bus died")
     }
 

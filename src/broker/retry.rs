@@ -26,12 +26,16 @@ impl Broker {
         let (seq, now) = (entry.seq, turn.now.time);
         let in_grace =
             entry.outage_since().is_none_or(|since| now.since(since) < self.settings.outage_grace);
-        let agent = self.leases[&seq].agent;
-        if let Some(state) = failure.state {
+        let (is_step, agent) = (entry.is_step(), self.leases[&self.handler_of(seq)].agent);
+        if let Some(state) = failure.state.take() {
             self.settings.check_json("state", &state)?;
             self.agents[agent].state = Some(state);
         }
         failure.error.truncate(failure.error.floor_char_boundary(ERROR_BYTES));
+        if is_step {
+            self.fail_step(turn, seq, failure);
+            return Ok(());
+        }
         let least_wait = failure.retry_after.unwrap_or_default().min(self.settings.outage_grace);
         if failure.unavailable {
             self.observe_outage(turn, agent, &failure.error, least_wait);

@@ -26,6 +26,8 @@ pub(crate) trait Tape: Archive + Contents {
     fn finished(&mut self, seq: Seq) -> Result<Option<Entry>>;
     fn finished_by_id(&mut self, id: Key) -> Result<Option<Entry>>;
     fn finished_after(&mut self, seq: Seq, limit: usize) -> Result<Vec<Entry>>;
+    /// The first finished messages after `after` that may be in one of [`Entry::groups`].
+    fn members(&mut self, group: u64, after: Seq, limit: usize) -> Result<Vec<Seq>>;
     fn row(&mut self, key: &RowKey) -> Result<Option<Row>>;
     /// The versions of a conversation that history holds.
     fn versions(&mut self, conversation: Key) -> Result<Vec<u64>>;

@@ -25,6 +25,10 @@ pub(super) enum Timer {
     Probe(AgentId),
     Rested(AgentId),
     Unstick(Seq),
+    StreamLapses(Seq),
+    WatchEnds(Seq, Ticket),
+    /// In agent time.
+    Diverges(Seq),
     /// In agent time.
     Silent(AgentId),
     /// In agent time.
@@ -46,7 +50,7 @@ impl Timers {
 
     fn set_of(&mut self, timer: Timer) -> &mut BTreeSet<(Time, Timer)> {
         match timer {
-            Timer::Silent(_) | Timer::LeaseEnds(_) => &mut self.by_agent_time,
+            Timer::Silent(_) | Timer::LeaseEnds(_) | Timer::Diverges(_) => &mut self.by_agent_time,
             _ => &mut self.by_bus_time,
         }
     }
@@ -75,6 +79,7 @@ impl Broker {
         };
         self.timers.set_of(timer).pop_first();
         match timer {
+            Timer::Expires(seq) if self.ledger[seq].is_step() => self.give_up_signal(turn, seq),
             Timer::Expires(seq) => {
                 let fault = Fault::new("expired", "no agent began it before its expires_at");
                 self.conclude(turn, seq, Ending::Dead, Err(fault))?;
@@ -82,6 +87,9 @@ impl Broker {
             Timer::Due(seq) => self.schedule(turn, seq),
             Timer::WaitEnds(ticket) => self.give_up_wait(turn, ticket)?,
             Timer::Rested(agent) => self.end_rest(agent),
+            Timer::StreamLapses(seq) => self.drop_stream(seq),
+            Timer::WatchEnds(seq, ticket) => self.answer_watch(turn, seq, ticket, false),
+            Timer::Diverges(seq) => self.diverge(turn, seq)?,
             Timer::Unstick(seq) => self.return_to_lane(seq),
             Timer::Silent(agent) => self.evict(turn, agent)?,
             Timer::Probe(agent) => self.allow_probe(agent),

@@ -61,11 +61,14 @@ impl Broker {
         if let Some(result) = receipt.result {
             return Ok(Answer::Now(Reply::Result(result)));
         }
-        if runs_again {
+        if let Some(lease) = lease.filter(|_| runs_again)
+            && !self.was_made_good(turn, lease.seq, receipt.seq)?
+        {
             self.revive(turn, receipt.seq);
         }
+        let handler = lease.map(|lease| self.ledger[self.handler_of(lease.seq)].lease());
         match self.entry(turn, receipt.seq)? {
-            Some(entry) => self.wait_for(turn, ticket, &entry, lease, timeout),
+            Some(entry) => self.wait_for(turn, ticket, &entry, handler, timeout),
             None => unreachable!("the message was just published or found"),
         }
     }
@@ -80,6 +83,7 @@ impl Broker {
             return false;
         };
         step.state() == State::Dead
+            && !step.is_step()
             && step.parent() == Some(handler.seq)
             && handler.attempts.last().is_some_and(|attempt| !attempt.calls.contains(&step.seq))
             && !step.attempts.is_empty()

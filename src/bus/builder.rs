@@ -22,6 +22,7 @@ pub struct Builder {
     changes: Vec<Change>,
     may_create: bool,
     may_join: bool,
+    may_use_session: bool,
     token: Option<String>,
 }
 
@@ -29,8 +30,24 @@ impl Bus {
     /// Opens the bus in a directory, making it if need be and recovering from any crash. An address
     /// that starts with `http://` or `https://` connects to a server instead, with the token in
     /// `TAPEBUS_TOKEN`.
+    ///
+    /// In a program that `tapebus work` or `tapebus replay` runs, it is their bus, whatever the address.
     pub async fn open(address: impl AsRef<Path>) -> Result<Self> {
         Self::builder(address).open().await
+    }
+
+    /// Opens the bus that `TAPEBUS_BUS` names, or else `.tapebus`. If another process holds that
+    /// directory and serves it, this connects to it.
+    pub async fn from_env() -> Result<Self> {
+        Self::builder(Self::address_from_env()).join(true).open().await
+    }
+
+    /// The address that [`Bus::from_env`] opens.
+    pub fn address_from_env() -> PathBuf {
+        std::env::var_os("TAPEBUS_BUS")
+            .filter(|address| !address.is_empty())
+            .unwrap_or_else(|| ".tapebus".into())
+            .into()
     }
 
     /// Starts on opening a bus with other than the defaults.
@@ -40,6 +57,7 @@ impl Bus {
             changes: Vec::new(),
             may_create: true,
             may_join: false,
+            may_use_session: true,
             token: None,
         }
     }
@@ -63,6 +81,12 @@ impl Builder {
         Self { may_join, ..self }
     }
 
+    /// Whether, under `tapebus work` or `tapebus replay`, to use their bus in place of the address.
+    /// The default is to.
+    pub fn session(self, may_use_session: bool) -> Self {
+        Self { may_use_session, ..self }
+    }
+
     /// The token for a server.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: Some(token.into()), ..self }
@@ -70,7 +94,10 @@ impl Builder {
 
     /// Opens the bus. One process holds a directory at a time.
     pub async fn open(self) -> Result<Bus> {
-        let Self { address, changes, may_create, may_join, token } = self;
+        let Self { address, changes, may_create, may_join, may_use_session, token } = self;
+        if may_use_session && let Some(bus) = remote::of_parent().await? {
+            return Ok(bus);
+        }
         if let Some(url) = address.to_str().filter(|address| address.contains("://")) {
             return remote::by_url(url, token).await;
         }
@@ -99,7 +126,7 @@ impl Builder {
 
 #[cfg(feature = "client")]
 mod remote {
-    use super::{Arc, Bus, Result, Transport};
+    use super::{Arc, Bus, Result, Settings, Transport};
     use crate::bus::expect_reply;
     use crate::client::{Client, Endpoint};
     use crate::message::{Command, Error};
@@ -123,13 +150,19 @@ mod remote {
 
     async fn connect(endpoint: Endpoint) -> Result<Bus> {
         let mut client = Client::connect(endpoint, None).await?;
-        let settings = expect_reply!(client.send(Command::Settings {}).await.await, Settings)?;
-        client.endpoint_mut().heartbeat_interval = settings.heartbeat_interval;
-        Ok(Bus {
-            transport: Transport::Remote(Arc::new(client)),
-            settings: Arc::new(*settings),
-            interceptor: None,
-        })
+        let settings = settings_of(&client).await?;
+        client.beat_every(settings.heartbeat_interval);
+        Ok(Bus { transport: Transport::Remote(Arc::new(client)), settings, interceptor: None })
+    }
+
+    pub async fn of_parent() -> Result<Option<Bus>> {
+        let Some(client) = Client::of_parent()? else { return Ok(None) };
+        let settings = settings_of(&client).await?;
+        Ok(Some(Bus { transport: Transport::Remote(client), settings, interceptor: None }))
+    }
+
+    async fn settings_of(client: &Client) -> Result<Arc<Settings>> {
+        expect_reply!(client.send(Command::Settings {}).await.await, Settings).map(Arc::from)
     }
 }
 
@@ -144,5 +177,9 @@ mod remote {
 
     pub async fn through_holder(held: Error) -> Result<Bus> {
         Err(held)
+    }
+
+    pub async fn of_parent() -> Result<Option<Bus>> {
+        Ok(None)
     }
 }

@@ -1,35 +1,62 @@
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
+use super::steps::{Call, Calls};
 use super::{Bus, expect_reply};
 use crate::engine::PendingReply;
 use crate::message::{
-    Ack, Command, Completion, Context, Failure, Json, Key, LeaseId, Message, Receipt, Reply, Result,
+    Ack, Command, Completion, Context, Error, Failure, Json, Key, LeaseId, Message, Receipt, Reply,
+    Result, Scope, Target, kind,
 };
 
 /// One attempt at one message, and the lease to work on it. Clones share the attempt.
 ///
-/// Once the lease is lost, calls fail with [`Error::LeaseLost`](crate::Error::LeaseLost). A delivery
+/// Once the lease is lost, calls fail with [`Error::LeaseLost`]. A delivery
 /// that is dropped unanswered times out.
+///
+/// A [step](Delivery::step) has a delivery of its own, whose message is the step.
 #[derive(Clone)]
-pub struct Delivery(Arc<Attempt>);
+pub struct Delivery(pub(super) Arc<Attempt>);
 
-struct Attempt {
+pub(super) struct Attempt {
     bus: Bus,
     lease: LeaseId,
     number: u32,
     message: Message,
-    /// How often each distinct call has been made.
-    calls: Mutex<BTreeMap<Key, u32>>,
+    pub calls: Mutex<Calls>,
+    /// For a step: the delivery that it was begun under, and which call of that it is.
+    pub origin: Option<(Delivery, Option<Call>)>,
+    /// What the harness gives its handlers, of which this layer knows nothing.
+    kit: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Delivery {
-    pub(super) fn new(bus: Bus, lease: LeaseId, number: u32, message: Message) -> Self {
-        Self(Arc::new(Attempt { bus, lease, number, message, calls: Mutex::default() }))
+    pub(super) fn new(
+        bus: Bus,
+        lease: LeaseId,
+        number: u32,
+        message: Message,
+        origin: Option<(Self, Option<Call>)>,
+    ) -> Self {
+        let (calls, kit) = Default::default();
+        Self(Arc::new(Attempt { bus, lease, number, message, calls, origin, kit }))
+    }
+
+    /// For a step, the delivery of the message being handled. Otherwise, itself.
+    pub fn handler(&self) -> &Self {
+        self.0.origin.as_ref().map_or(self, |(parent, _)| parent.handler())
+    }
+
+    pub(crate) fn equip(&self, kit: Arc<dyn Any + Send + Sync>) {
+        let _ = self.0.kit.set(kit);
+    }
+
+    pub(crate) fn kit<T: Any>(&self) -> Option<&T> {
+        self.handler().0.kit.get()?.downcast_ref()
     }
 
     /// The message.
@@ -87,6 +114,53 @@ impl Delivery {
         expect_reply!(self.call(request).await, Result)
     }
 
+    /// Sends to every other member of the message's scope.
+    pub async fn broadcast(&self, payload: impl Into<Json>) -> Result<Receipt> {
+        self.send(
+            Message::new(Target::scope(self.scope_id()?), payload).with_kind(kind::EVENT_NOTIFY),
+        )
+        .await
+    }
+
+    /// Sends a `task_response` at once, to the message's `reply_to` or else to its sender. The final
+    /// answer needs none of this: it is the handler's result.
+    pub async fn reply(&self, payload: impl Into<Json>) -> Result<Receipt> {
+        let Message { reply_to, source, .. } = self.handler().message();
+        let target = reply_to.clone().or_else(|| source.as_ref().map(Target::agent));
+        let target = target.ok_or_else(|| {
+            Error::Invalid("the message has no reply_to and no source to reply to".into())
+        })?;
+        self.send(Message::new(target, payload).with_kind(kind::TASK_RESPONSE)).await
+    }
+
+    /// Opens a scope for a subtask, within the message's own if it has one, and returns its id. That
+    /// comes from `name` and the message, so every attempt gets the same scope.
+    pub async fn open_scope(&self, name: &str, members: &[&str]) -> Result<String> {
+        let message = self.handler().message();
+        let scope_id = format!("{name}-{:016x}", Key::of(&[&message.id]).group());
+        let (parent_id, members) =
+            (message.scope_id.clone(), members.iter().map(ToString::to_string).collect());
+        self.bus()
+            .open_scope(Scope { parent_id, members, ..Scope::new(&scope_id) })
+            .await
+            .map(|()| scope_id)
+    }
+
+    pub(crate) fn scope_id(&self) -> Result<&str> {
+        let scope_id = self.handler().message().scope_id.as_deref();
+        scope_id.ok_or_else(|| Error::Invalid("the message is in no scope".into()))
+    }
+
+    /// Reports the agent's state, which `status` and dead letters show.
+    pub async fn report_state(&self, state: impl Into<Json>) -> Result<()> {
+        self.bus().report_state(state.into()).await
+    }
+
+    /// Shows text to whoever [watches](Bus::watch) the message. It is not stored, nor waited for.
+    pub async fn stream(&self, text: impl Into<String>) {
+        self.submit(Command::Stream { lease: self.lease(), text: text.into() }).await;
+    }
+
     /// The snapshot that the message pinned, if it belongs to a conversation.
     pub async fn context(&self) -> Result<Option<Context>> {
         expect_reply!(self.call(Command::Context { lease: self.lease() }).await, Context)
@@ -112,31 +186,15 @@ impl Delivery {
         expect_reply!(self.call(Command::fail(self.lease(), failure)).await, Done)
     }
 
-    async fn call(&self, command: Command) -> Result<Reply> {
+    pub(super) async fn call(&self, command: Command) -> Result<Reply> {
         self.submit(command).await.await
     }
 
     /// As [`Bus::submit`], with messages that have no id getting one derived from the call.
     pub async fn submit(&self, mut command: Command) -> PendingReply {
-        for message in command.outgoing().iter_mut().filter(|message| message.id.is_empty()) {
-            message.id = self.step_id(message);
+        match self.prepare(&mut command) {
+            Ok(()) => self.bus().submit(command).await,
+            Err(error) => Err(error).into(),
         }
-        self.bus().submit(command).await
-    }
-
-    /// It comes from the parent, the content and the count of equal calls, never from the order in
-    /// which calls happen to be scheduled, so every attempt arrives at the same ids.
-    fn step_id(&self, step: &Message) -> String {
-        let references = Json::of(&(&step.target, &step.after, &step.attachments, &step.scope_id));
-        let content = Key::of(&[&step.kind, references.as_str(), &step.payload.canonical()]);
-        let count =
-            *self.0.calls.lock().entry(content).and_modify(|count| *count += 1).or_insert(1);
-        Key::of(&[
-            &self.message().id,
-            &self.lease().seq().to_string(),
-            &content.to_id(),
-            &count.to_string(),
-        ])
-        .to_id()
     }
 }

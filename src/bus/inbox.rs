@@ -28,7 +28,7 @@ pub enum Incoming {
     Cancel {
         /// The lease.
         lease: LeaseId,
-        /// `timeout` or `cancelled`.
+        /// `timeout`, `cancelled`, `parked` or `diverged`.
         reason: Cow<'static, str>,
     },
 }
@@ -36,11 +36,8 @@ pub enum Incoming {
 impl Bus {
     /// Brings an agent online.
     pub async fn connect(&self, registration: Registration) -> Result<Inbox> {
-        let (mailbox, pushes) = mpsc::unbounded_channel();
-        let bus = Self {
-            transport: self.transport.for_agent(&registration, mailbox).await?,
-            ..self.clone()
-        };
+        let (transport, pushes) = self.transport.for_agent(&registration).await?;
+        let bus = Self { transport, ..self.clone() };
         let inbox = Inbox {
             bus,
             pushes,
@@ -49,6 +46,10 @@ impl Bus {
         };
         inbox.bus.call(Command::Register(Box::new(registration))).await?;
         Ok(inbox)
+    }
+
+    pub(super) async fn report_state(&self, state: Json) -> Result<()> {
+        expect_reply!(self.call(Command::Heartbeat { state: Some(state) }).await, Done)
     }
 }
 
@@ -66,7 +67,7 @@ impl Inbox {
                     .interceptor
                     .iter()
                     .for_each(|interceptor| interceptor.deliver(&mut message));
-                Incoming::Delivery(Delivery::new(self.bus.clone(), lease, attempt, message))
+                Incoming::Delivery(Delivery::new(self.bus.clone(), lease, attempt, message, None))
             }
             Push::Cancel { lease, reason } => Incoming::Cancel { lease, reason },
             Push::Replaced => {
@@ -103,7 +104,7 @@ impl Inbox {
 
     /// Reports the agent's state, which `status` and dead letters show.
     pub async fn report_state(&self, state: impl Into<Json>) -> Result<()> {
-        expect_reply!(self.bus.call(Command::Heartbeat { state: Some(state.into()) }).await, Done)
+        self.bus.report_state(state.into()).await
     }
 
     /// Asks for no new deliveries for a while, an hour at most. Zero ends the pause.

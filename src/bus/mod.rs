@@ -6,6 +6,7 @@ mod builder;
 mod delivery;
 mod erase;
 mod inbox;
+mod steps;
 mod team;
 mod transport;
 
@@ -17,6 +18,7 @@ pub use builder::Builder;
 pub use delivery::Delivery;
 pub use erase::Erasure;
 pub use inbox::{Inbox, Incoming};
+pub use steps::Begun;
 
 use self::transport::Transport;
 use crate::engine::PendingReply;
@@ -224,6 +226,18 @@ impl Bus {
             }
             Error::Closed
         }
+    }
+
+    /// Whether calls are answered from a recording.
+    pub fn is_replay(&self) -> bool {
+        let is_replayed_program =
+            self.session_agent().is_some() && std::env::var_os("TAPEBUS_REPLAY").is_some();
+        self.interceptor.is_some() || is_replayed_program
+    }
+
+    /// In a program that `tapebus work` or `tapebus replay` runs, the one agent that it is run as.
+    pub fn session_agent(&self) -> Option<&str> {
+        self.transport.session_agent()
     }
 
     /// The settings that the bus runs with. A server's come without its tables.

@@ -2,7 +2,7 @@
 
 use super::{Bus, expect_reply};
 use crate::message::{
-    AgentProfile, Command, Control, Json, Message, Receipt, Result, Scope, Target, kind,
+    AgentProfile, Command, Control, Json, Message, Page, Receipt, Result, Scope, Seq, Target, kind,
 };
 
 impl Bus {
@@ -59,6 +59,14 @@ impl Bus {
     /// The open scopes that this agent is in, or for an admin all.
     pub async fn scopes(&self) -> Result<Vec<Scope>> {
         expect_reply!(self.call(Command::Scopes {}).await, Scopes)
+    }
+
+    /// A page of what has been sent in an open scope, for its members. Start from `Seq(0)`.
+    pub async fn scope_messages(&self, scope_id: &str, after: Seq) -> Result<Page> {
+        expect_reply!(
+            self.call(Command::ScopeMessages { scope_id: scope_id.into(), after }).await,
+            Page
+        )
     }
 
     /// Lets only agents with one of these capabilities or roles read and write a conversation. An

@@ -1,9 +1,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tokio::sync::mpsc;
+
+use crate::broker::Push;
 #[cfg(feature = "client")]
 use crate::client::Client;
-use crate::engine::{Link, Mailbox, PendingReply};
+use crate::engine::{Link, PendingReply};
 use crate::message::{Caller, Command, Error, Json, Registration, Reply, Result};
 use crate::upkeep;
 
@@ -46,10 +49,22 @@ impl Transport {
         }
     }
 
-    /// A transport for an agent, whose deliveries go to `mailbox`. The agent has yet to register.
-    pub async fn for_agent(&self, registration: &Registration, mailbox: Mailbox) -> Result<Self> {
+    pub fn session_agent(&self) -> Option<&str> {
+        match self {
+            Self::Embedded(_) => None,
+            #[cfg(feature = "client")]
+            Self::Remote(client) => client.session_agent(),
+        }
+    }
+
+    /// A transport for an agent, and where its deliveries come. The agent has yet to register.
+    pub async fn for_agent(
+        &self,
+        registration: &Registration,
+    ) -> Result<(Self, mpsc::UnboundedReceiver<Push>)> {
         match self {
             Self::Embedded(embedded) => {
+                let (mailbox, pushes) = mpsc::unbounded_channel();
                 let caller = Caller {
                     agent: embedded
                         .caller
@@ -61,12 +76,12 @@ impl Transport {
                     session: Some(embedded.link.attach(mailbox)),
                     ..Caller::clone(&embedded.caller)
                 };
-                Ok(Self::Embedded(embedded.acting_as(caller)))
+                Ok((Self::Embedded(embedded.acting_as(caller)), pushes))
             }
             #[cfg(feature = "client")]
-            Self::Remote(client) => Ok(Self::Remote(Arc::new(
-                Client::connect(client.endpoint().clone(), Some(mailbox)).await?,
-            ))),
+            Self::Remote(client) => {
+                client.for_agent().await.map(|(client, pushes)| (Self::Remote(client), pushes))
+            }
         }
     }
 
@@ -84,11 +99,7 @@ impl Transport {
                 })))
             }
             #[cfg(feature = "client")]
-            Self::Remote(client) => {
-                let mut endpoint = client.endpoint().clone();
-                endpoint.namespace = Some(namespace.into());
-                Ok(Self::Remote(Arc::new(Client::start(endpoint, None, None))))
-            }
+            Self::Remote(client) => Ok(Self::Remote(client.in_namespace(namespace))),
         }
     }
 

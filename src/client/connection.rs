@@ -9,8 +9,8 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::{Instant, interval, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::Message as Packet;
 
-use super::endpoint::{Endpoint, Socket};
-use super::packets::queue;
+use super::endpoint::Endpoint;
+use super::packets::{Socket, queue};
 use crate::broker::Push;
 use crate::engine::{Mailbox, Responder};
 use crate::message::{Command, Error, FromBus, Json, LeaseId, Registration, Reply, Result};
@@ -35,7 +35,8 @@ pub(super) enum Input {
 }
 
 pub(super) struct Connection {
-    endpoint: Endpoint,
+    /// `None` for pipes, which cannot be opened again and need no heartbeat.
+    endpoint: Option<Endpoint>,
     inputs: mpsc::UnboundedReceiver<Input>,
     mailbox: Option<Mailbox>,
     /// By `ref`, which is also the order to repeat them in.
@@ -69,7 +70,7 @@ enum Effect {
 
 impl Connection {
     pub fn new(
-        endpoint: Endpoint,
+        endpoint: Option<Endpoint>,
         inputs: mpsc::UnboundedReceiver<Input>,
         mailbox: Option<Mailbox>,
     ) -> Self {
@@ -99,7 +100,10 @@ impl Connection {
                 Err(fatal) => Err(fatal),
             };
             match lost {
-                Ok(()) if self.endpoint.is_lasting && !self.is_closing => {
+                Ok(())
+                    if self.endpoint.as_ref().is_some_and(|endpoint| endpoint.is_lasting)
+                        && !self.is_closing =>
+                {
                     self.give_up(|call| call.was_sent && !call.is_repeatable, unknown)
                 }
                 Ok(()) => break Error::Closed,
@@ -122,10 +126,11 @@ impl Connection {
     }
 
     async fn reconnect(&mut self) -> Result<Socket> {
+        let endpoint = self.endpoint.clone().ok_or(Error::Closed)?;
         let (mut pause, mut patient_until) = (FIRST_PAUSE, Instant::now() + PATIENCE);
         loop {
-            let failure = match self.endpoint.dial().await {
-                Err(failure @ Error::Io { .. }) if self.endpoint.is_lasting => failure,
+            let failure = match endpoint.dial().await {
+                Err(failure @ Error::Io { .. }) if endpoint.is_lasting => failure,
                 settled => return settled,
             };
             tracing::debug!(%failure, "the bus is out of reach");
@@ -167,15 +172,20 @@ impl Connection {
 
         // Writing has its own future, so that a server that waits for us to read is never kept waiting.
         let ((mut sink, mut stream), (packets, mut to_write)) =
-            (socket.split(), mpsc::unbounded_channel::<String>());
+            (socket, mpsc::unbounded_channel::<String>());
         let mut writing = std::pin::pin!(async move {
             while let Some(packet) = to_write.recv().await {
                 sink.send(Packet::Text(packet.into())).await?;
             }
             sink.close().await
         });
-        let (mut beats, mut last_heard, mut first_unsent) =
-            (interval(self.endpoint.heartbeat_interval), Instant::now(), 0);
+        let (mut beats, mut last_heard, mut first_unsent) = (
+            interval(
+                self.endpoint.as_ref().map_or(SILENCE, |endpoint| endpoint.heartbeat_interval),
+            ),
+            Instant::now(),
+            0,
+        );
         while !self.is_closing || !self.outgoing.is_empty() {
             self.unanswered.range_mut(first_unsent..).for_each(|(_, call)| call.was_sent = true);
             first_unsent = self.last_ref + 1;
@@ -204,7 +214,7 @@ impl Connection {
                         self.accept(input);
                     }
                 }
-                _ = beats.tick() => match self.registration {
+                _ = beats.tick(), if self.endpoint.is_some() => match self.registration {
                     _ if last_heard.elapsed() > SILENCE => return Ok(()),
                     Some(_) => queue(&mut self.outgoing, Command::Heartbeat { state: None }.frame(None)?),
                     None => {}

@@ -3,21 +3,20 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpStream;
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_tungstenite::connect_async_with_config;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::http::{Uri, header};
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{self, http};
-use tokio_tungstenite::{MaybeTlsStream, WebSocketStream, connect_async_with_config};
 
+use super::packets::Socket;
 use crate::message::{Error, Refusal, Result, Settings};
 
 pub(crate) const SERVER_FILE: &str = "server.json";
 const CONNECT_TIME: Duration = Duration::from_secs(10);
-
-pub(crate) type Socket = WebSocketStream<MaybeTlsStream<TcpStream>>;
 
 /// What a process that serves a directory leaves in it, for the others that want that directory.
 #[derive(Serialize, Deserialize)]
@@ -110,7 +109,10 @@ impl Endpoint {
         )
         .await
         {
-            Ok(Ok((socket, _))) => Ok(socket),
+            Ok(Ok((socket, _))) => {
+                let (sink, stream) = socket.split();
+                Ok((Box::pin(sink), stream.boxed()))
+            }
             Ok(Err(tungstenite::Error::Http(response))) if response.status().is_client_error() => {
                 Err(refusal(&response).unwrap_or_else(|| {
                     unreachable(io::Error::other(format!("it answered {}", response.status())))

@@ -1,8 +1,10 @@
-//! The bus over a WebSocket: it reconnects, keeps its leases, and repeats the calls that are safe to.
+//! The bus from another process. Over a WebSocket it reconnects, keeps its leases, and repeats the
+//! calls that are safe to. Over standard I/O it lasts as long as the process that started this one.
 
 mod connection;
 mod endpoint;
 pub(crate) mod packets;
+mod pipes;
 
 use std::sync::Arc;
 
@@ -12,6 +14,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 pub(crate) use endpoint::{Endpoint, SERVER_FILE, ServerFile, cryptography};
 
 use self::connection::{Connection, Input};
+use crate::broker::Push;
 use crate::engine::{Mailbox, PendingReply, Responder};
 use crate::message::{Command, Error, Result};
 
@@ -20,41 +23,92 @@ pub(crate) const CALLS_IN_FLIGHT: usize = 16_384;
 
 /// One connection, kept up by a task. Dropping this ends it, once all that was queued is sent.
 pub(crate) struct Client {
-    endpoint: Endpoint,
+    origin: Origin,
     inputs: mpsc::UnboundedSender<Input>,
     room: Arc<Semaphore>,
     /// Why the connection is over, once it is.
     ended: Arc<Mutex<Option<Error>>>,
 }
 
+type Pushes = mpsc::UnboundedReceiver<Push>;
+
+enum Origin {
+    Server(Endpoint),
+    /// The process that started this one, which delivers to `agent` from the start.
+    Parent {
+        agent: String,
+        pushes: Mutex<Option<Pushes>>,
+    },
+}
+
 impl Client {
     /// Connects now, so that a wrong address or token is an error at once.
     pub async fn connect(endpoint: Endpoint, mailbox: Option<Mailbox>) -> Result<Self> {
         let socket = endpoint.dial().await?;
-        Ok(Self::start(endpoint, mailbox, Some(socket)))
+        Ok(Self::start(Origin::Server(endpoint), mailbox, Some(socket)))
     }
 
-    /// Connects in the background.
-    pub fn start(
-        endpoint: Endpoint,
-        mailbox: Option<Mailbox>,
-        socket: Option<endpoint::Socket>,
-    ) -> Self {
+    /// The session on standard input and output, if `tapebus work` or `tapebus replay` gave one.
+    pub fn of_parent() -> Result<Option<Arc<Self>>> {
+        static SESSION: Mutex<Option<Arc<Client>>> = Mutex::new(None);
+        let mut session = SESSION.lock();
+        if session.is_none()
+            && let Some((agent, socket)) = pipes::claim()?
+        {
+            let (mailbox, pushes) = mpsc::unbounded_channel();
+            let origin = Origin::Parent { agent, pushes: Some(pushes).into() };
+            *session = Some(Arc::new(Self::start(origin, Some(mailbox), Some(socket))));
+        }
+        Ok(session.clone())
+    }
+
+    /// With no socket, it connects in the background.
+    fn start(origin: Origin, mailbox: Option<Mailbox>, socket: Option<packets::Socket>) -> Self {
         let ((inputs, queue), room, ended) =
             (mpsc::unbounded_channel(), Arc::new(Semaphore::new(CALLS_IN_FLIGHT)), Arc::default());
-        tokio::spawn(
-            Connection::new(endpoint.clone(), queue, mailbox).run(socket, Arc::clone(&ended)),
-        );
-        Self { endpoint, inputs, room, ended }
+        let endpoint =
+            if let Origin::Server(endpoint) = &origin { Some(endpoint.clone()) } else { None };
+        tokio::spawn(Connection::new(endpoint, queue, mailbox).run(socket, Arc::clone(&ended)));
+        Self { origin, inputs, room, ended }
     }
 
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+    pub fn session_agent(&self) -> Option<&str> {
+        if let Origin::Parent { agent, .. } = &self.origin { Some(agent) } else { None }
+    }
+
+    /// A connection for one agent, and where its deliveries come.
+    pub async fn for_agent(self: &Arc<Self>) -> Result<(Arc<Self>, Pushes)> {
+        match &self.origin {
+            Origin::Server(endpoint) => {
+                let (mailbox, pushes) = mpsc::unbounded_channel();
+                Ok((Arc::new(Self::connect(endpoint.clone(), Some(mailbox)).await?), pushes))
+            }
+            Origin::Parent { agent, pushes } => match pushes.lock().take() {
+                Some(pushes) => Ok((self.clone(), pushes)),
+                None => Err(Error::Conflict(format!(
+                    "this program is run as the one agent {agent:?}; start its agents together, so that this one is picked"
+                ))),
+            },
+        }
+    }
+
+    pub fn in_namespace(self: &Arc<Self>, namespace: &str) -> Arc<Self> {
+        match &self.origin {
+            Origin::Server(endpoint) => {
+                let mut endpoint = endpoint.clone();
+                endpoint.namespace = Some(namespace.into());
+                Arc::new(Self::start(Origin::Server(endpoint), None, None))
+            }
+            // Whoever started the program has chosen its namespace, as it has its bus.
+            Origin::Parent { .. } => self.clone(),
+        }
     }
 
     /// For the connections that are made from this one.
-    pub fn endpoint_mut(&mut self) -> &mut Endpoint {
-        &mut self.endpoint
+    pub fn beat_every(&mut self, interval: std::time::Duration) {
+        if let Origin::Server(endpoint) = &mut self.origin {
+            endpoint.heartbeat_interval = interval;
+        }
     }
 
     pub async fn send(&self, command: Command) -> PendingReply {

@@ -98,8 +98,10 @@ impl Recorder<'_> {
     }
 
     async fn write_case(&mut self, report: &Report, was_called: bool) -> Result<()> {
-        // A cancelled handler never gave its answer, so there is nothing to hold a new one to.
-        let mut attempt = report.attempts.last().filter(|_| report.state != State::Cancelled);
+        // A cancelled handler never gave its answer, so there is nothing to hold a new one to. A
+        // step is only an answer on its handler's tape.
+        let mut attempt =
+            report.attempts.last().filter(|_| report.state != State::Cancelled && !report.is_step);
         // Nor can it be replayed without its context.
         if let Some(reference) = report.message.context_ref.as_ref().filter(|_| attempt.is_some())
             && !self.write_context(reference).await?

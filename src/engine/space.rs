@@ -31,9 +31,12 @@ pub(super) fn needs(command: &mut Command) -> Option<(Tier, u64)> {
         | Command::PublishAll { .. }
         | Command::Redrive { .. } => (Tier::NewWork, 0),
         Command::WriteContext(write) => (Tier::NewWork, write.change.json().size()),
-        Command::Publish { .. } | Command::Request { .. } | Command::Register(_) => {
-            (Tier::Progress, 0)
-        }
+        Command::Signal { payload, .. } => (Tier::Progress, payload.size()),
+        Command::Publish { .. }
+        | Command::Request { .. }
+        | Command::Step { .. }
+        | Command::WaitFor { .. }
+        | Command::Register(_) => (Tier::Progress, 0),
         Command::PutPart { data } => (Tier::NewWork, data.0.len()),
         Command::PutArtifact { parts, .. } => (Tier::Progress, 16 * parts.len()),
         Command::OpenScope(scope) => {
@@ -49,7 +52,9 @@ pub(super) fn needs(command: &mut Command) -> Option<(Tier, u64)> {
         | Command::AddToken { .. }
         | Command::RevokeToken { .. }
         | Command::DeleteArtifact { .. } => (Tier::Relief, 0),
-        Command::Ack { .. } | Command::Leave { .. } => (Tier::Progress, 0),
+        Command::Ack { .. } | Command::Abandon { .. } | Command::Leave { .. } => {
+            (Tier::Progress, 0)
+        }
         Command::Extend { progress, .. } => (Tier::Progress, size(progress)),
         // The result may go out again as a reply.
         Command::Complete { result, context, .. } => (

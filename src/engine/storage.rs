@@ -230,6 +230,10 @@ impl Tape for Storage {
         self.look_up(|index| index.finished_after(seq, limit))
     }
 
+    fn members(&mut self, group: u64, after: Seq, limit: usize) -> Result<Vec<Seq>> {
+        self.look_up(|index| index.members(group, after, limit))
+    }
+
     fn row(&mut self, key: &RowKey) -> Result<Option<Row>> {
         self.look_up(|index| index.row(key))
     }

@@ -7,15 +7,15 @@ use redb::{ReadTransaction, ReadableTable, WriteTransaction};
 use serde::{Deserialize, Serialize};
 
 use super::ids::{self, Generation, IdMap};
-use super::store::{FINISHED, HEADER, LIVE, ROWS, Store, Table, decoded};
-use super::{Index, Layer, Result};
+use super::store::{FINISHED, GROUPS, HEADER, LIVE, ROWS, Store, Table, decoded};
+use super::{Index, Layer, Result, member};
 use crate::broker::Ledger;
 use crate::log::Address;
 use crate::message::{Key, Seq, Time};
-use crate::stored::{Finished, Row, Totals, encode};
+use crate::stored::{Entry, Finished, Row, Totals, encode};
 
 /// An index of another format is simply rebuilt, so this can change without a migration.
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 
 /// The last frame that a checkpoint covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,12 +77,31 @@ impl Frozen {
         Self { sealed: None, ..self }
     }
 
+    /// It comes before the messages are written, since only a forgotten one's row knows its groups.
+    fn write_groups(&self, writing: &WriteTransaction) -> Result<()> {
+        let (layer, mut groups) = (&self.layer, writing.open_table(GROUPS)?);
+        let finished = writing.open_table(FINISHED)?;
+        for (seq, _) in layer.finished.iter().filter(|(_, place)| place.is_none()) {
+            let Some(row) = finished.get(seq.0)? else { continue };
+            for group in decoded::<Entry>(row.value())?.groups() {
+                groups.remove(member(group, *seq))?;
+            }
+        }
+        for member in &layer.groups {
+            if layer.finished[&Seq(*member as u64)].is_some() {
+                groups.insert(member, ())?;
+            }
+        }
+        Ok(())
+    }
+
     fn write(&self, writing: &WriteTransaction) -> Result<Option<Generation>> {
         let Self { layer, header, .. } = self;
         let finished = layer
             .finished
             .iter()
             .map(|(seq, place)| (*seq, place.clone().map(|place| &layer.encoded[place])));
+        self.write_groups(writing)?;
         write_sorted(writing, FINISHED, finished)?;
         write_sorted(writing, LIVE, self.live.iter().map(|(seq, row)| (*seq, row.as_deref())))?;
         let mut rows = writing.open_table(ROWS)?;

@@ -8,7 +8,7 @@ mod ids;
 mod pages;
 mod store;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, Range};
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub(crate) use store::{FILE, IndexError};
 
 use self::checkpoint::{Frozen, Header};
 use self::ids::Ids;
-use self::store::{FINISHED, ROWS, Store, decoded};
+use self::store::{FINISHED, GROUPS, ROWS, Store, decoded};
 use crate::broker::{Archive, Ledger};
 use crate::disk::Disk;
 use crate::message::{Key, Seq, Settings};
@@ -44,6 +44,7 @@ struct Layer {
     finished: BTreeMap<Seq, Option<Range<usize>>>,
     encoded: Vec<u8>,
     ids: Vec<(Key, Seq)>,
+    groups: BTreeSet<u128>,
     rows: BTreeMap<RowKey, Option<Row>>,
 }
 
@@ -51,6 +52,10 @@ impl Layer {
     fn entry(&self, place: &Option<Range<usize>>) -> Result<Option<Entry>> {
         place.clone().map(|place| decoded(&self.encoded[place])).transpose()
     }
+}
+
+fn member(group: u64, seq: Seq) -> u128 {
+    u128::from(group) << 64 | u128::from(seq.0)
 }
 
 impl Index {
@@ -179,6 +184,17 @@ impl Index {
         Ok(entries)
     }
 
+    /// The first finished messages of a group after `after`. Some may have been forgotten since.
+    pub fn members(&self, group: u64, after: Seq, limit: usize) -> Result<Vec<Seq>> {
+        let range = || member(group, after.next())..=member(group, Seq::MAX);
+        let mut members: BTreeSet<u128> = self.read(|reading| {
+            let table = reading.open_table(GROUPS)?;
+            table.range(range())?.take(limit).map(|row| Ok(row?.0.value())).collect()
+        })?;
+        members.extend(self.layers().flat_map(|layer| layer.groups.range(range()).take(limit)));
+        Ok(members.into_iter().take(limit).map(|member| Seq(member as u64)).collect())
+    }
+
     pub fn versions(&self, conversation: Key) -> Result<Vec<u64>> {
         let (first, last) =
             (RowKey::Snapshot(conversation, 0), RowKey::Snapshot(conversation, u64::MAX));
@@ -244,6 +260,7 @@ impl Archive for Index {
         encode_into(entry, &mut self.open.encoded);
         self.open.finished.insert(entry.seq, Some(start..self.open.encoded.len()));
         self.open.ids.push((entry.id, entry.seq));
+        self.open.groups.extend(entry.groups().map(|group| member(group, entry.seq)));
         self.ids.insert(entry.id, entry.seq);
     }
 

@@ -21,6 +21,8 @@ pub(super) const HEADER: Table = TableDefinition::new("header");
 pub(super) const LIVE: Table = TableDefinition::new("live");
 /// Done and cancelled messages, by `seq`.
 pub(super) const FINISHED: Table = TableDefinition::new("finished");
+/// Finished messages by [group](crate::stored::Entry::groups): its number, and then the `seq`.
+pub(super) const GROUPS: TableDefinition<u128, ()> = TableDefinition::new("groups");
 pub(super) const ROWS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
 
 #[derive(Debug, thiserror::Error)]

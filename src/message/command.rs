@@ -8,7 +8,7 @@ use super::parse::{one_or_many, or_default};
 use super::{
     AgentProfile, Artifact, Attachment, Context, ContextChange, ContextWrite, Control, Data,
     DeadLetter, Grant, Happenings, Json, LeaseId, Message, Page, Part, Published, Receipt,
-    Registration, Report, Scope, Seq, Settings, Status, Target, Token, kind,
+    Registration, Report, Scope, Seq, Settings, Status, Step, Streamed, Target, Token, kind,
 };
 
 /// Everything that can be asked of the bus. Each front end turns its input into these, and each
@@ -37,6 +37,36 @@ pub enum Command {
     Outcome {
         id: String,
         timeout_seconds: Option<f64>,
+    },
+    /// Begins a step that the handler runs itself.
+    Step {
+        message: Box<Message>,
+        lease: LeaseId,
+    },
+    /// Gives up a step without saying how it went.
+    Abandon {
+        lease: LeaseId,
+    },
+    /// Answers with a signal's payload, or parks the message until there is one.
+    WaitFor {
+        lease: LeaseId,
+        name: String,
+        timeout_seconds: Option<f64>,
+    },
+    Signal {
+        id: String,
+        name: String,
+        #[serde(default)]
+        payload: Json,
+    },
+    Stream {
+        lease: LeaseId,
+        text: String,
+    },
+    Watch {
+        id: String,
+        #[serde(default)]
+        after: u64,
     },
     Register(Box<Registration>),
     Heartbeat {
@@ -111,6 +141,11 @@ pub enum Command {
         scope_id: String,
     },
     Scopes {},
+    ScopeMessages {
+        scope_id: String,
+        #[serde(default)]
+        after: Seq,
+    },
     /// Uploads a piece of an artifact, and answers with a token for it.
     PutPart {
         data: Data,
@@ -200,6 +235,8 @@ pub enum Reply {
     Published(Published),
     Result(Json),
     Number(u64),
+    Step(Step),
+    Streamed(Streamed),
     Context(Option<Context>),
     Report(Box<Report>),
     Page(Page),
@@ -223,6 +260,7 @@ impl Reply {
         (match self {
             Self::Result(result) => result.size(),
             Self::Receipt(receipt) => of(receipt),
+            Self::Step(step) => step.result.as_ref().map_or(0, Json::size),
             Self::Published(published) => published.receipts.iter().map(of).sum(),
             _ => 0,
         }) as u64
@@ -328,6 +366,28 @@ impl Failure {
         Self { unavailable: true, ..Self::new(error) }
     }
 
+    /// The outage that an HTTP answer stands for, if it stands for one. `header` looks its headers up
+    /// by their names in lower case.
+    pub fn of_outage<'a>(
+        status: u16,
+        header: impl Fn(&str) -> Option<&'a str>,
+        error: impl Display,
+    ) -> Option<Self> {
+        let number = |name, unit: f64| {
+            Duration::try_from_secs_f64(header(name)?.parse::<f64>().ok()? * unit).ok()
+        };
+        let date = || {
+            let then = jiff::fmt::rfc2822::DateTimeParser::new()
+                .parse_timestamp(header("retry-after")?)
+                .ok()?;
+            then.duration_since(jiff::Timestamp::now()).try_into().ok()
+        };
+        let retry_after =
+            number("retry-after-ms", 0.001).or_else(|| number("retry-after", 1.0)).or_else(date);
+        matches!(status, 408 | 429 | 500..)
+            .then(|| Self { retry_after, ..Self::unavailable(error) })
+    }
+
     /// Sets the least time to wait, as a `Retry-After` header gives it.
     pub fn retry_after(self, wait: Duration) -> Self {
         Self { retry_after: Some(wait), ..self }
@@ -375,9 +435,9 @@ impl Command {
     /// The messages that the command sends.
     pub(crate) fn outgoing(&mut self) -> &mut [Message] {
         match self {
-            Self::Publish { message, .. } | Self::Request { message, .. } => {
-                std::slice::from_mut(message)
-            }
+            Self::Publish { message, .. }
+            | Self::Request { message, .. }
+            | Self::Step { message, .. } => std::slice::from_mut(message),
             Self::PublishAll { messages } | Self::Complete { send: messages, .. } => messages,
             _ => &mut [],
         }

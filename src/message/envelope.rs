@@ -19,6 +19,12 @@ pub mod kind {
     pub const EVENT_NOTIFY: &str = "event_notify";
     /// A call to a tool.
     pub const TOOL_CALL: &str = "tool_call";
+    /// A call to a chat model.
+    pub const MODEL_CALL: &str = "model_call";
+    /// Other work that a handler has made durable.
+    pub const STEP: &str = "step";
+    /// A signal that a handler waits for. Its result is what was sent.
+    pub const SIGNAL: &str = "signal";
     /// Why a message that had a `reply_to` is dead or cancelled.
     pub const ERROR: &str = "error";
     /// A sign of life.
@@ -99,6 +105,9 @@ pub struct Message {
     /// If any are given, it reaches only its sender and agents with one of these capabilities or roles.
     #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub access_scope: Vec<String>,
+    /// For a `tool_call`: that it changes nothing, so that a retry may call the tool in other words.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
     /// The user's labels, for filters.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "BTreeMap::is_empty")]
     pub tags: BTreeMap<String, String>,
@@ -135,6 +144,7 @@ impl Message {
             scope_id: None,
             access_scope: Vec::new(),
             context_ref: None,
+            read_only: false,
             tags: BTreeMap::new(),
             meta: None,
             payload: payload.into(),
@@ -144,6 +154,32 @@ impl Message {
     /// A `task_request` for whoever offers `capability`.
     pub fn to(capability: impl Into<String>, payload: impl Into<Json>) -> Self {
         Self::new(Target::capability(capability), payload)
+    }
+
+    /// A `tool_call` for whoever offers the tool as a capability.
+    pub fn tool_call(tool: impl Into<String>, arguments: impl Into<Json>) -> Self {
+        Self::to(tool, arguments).with_kind(kind::TOOL_CALL)
+    }
+
+    /// The record of a signal.
+    pub(crate) fn signal(name: &str) -> Self {
+        Self::to(name, Json::default()).with_kind(kind::SIGNAL)
+    }
+
+    /// Says that the tool it calls changes nothing.
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self }
+    }
+
+    /// Adds a tag.
+    pub fn with_tag(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.tags.insert(name.into(), value.into());
+        self
+    }
+
+    /// Whether it calls a tool that may change something.
+    pub(crate) fn is_effect(&self) -> bool {
+        !self.read_only && self.kind == kind::TOOL_CALL
     }
 
     /// Sets the id, which makes publishing safe to repeat.

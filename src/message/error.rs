@@ -47,6 +47,9 @@ pub enum Error {
     /// The attempt is over and the message may be with another agent: drop the work.
     #[error("the lease is lost: the attempt timed out, was cancelled or has already ended")]
     LeaseLost,
+    /// The message is parked, and will be delivered again once its signal comes: drop the work.
+    #[error("the message is parked until its signal comes")]
+    Parked,
     /// Someone else wrote the conversation first. A completion's message is delivered again.
     #[error("the context is at version {latest}, not {expected}")]
     StaleContext {
@@ -132,6 +135,7 @@ impl Error {
             Self::NotFound(_) => "not_found",
             Self::Forbidden(_) => "forbidden",
             Self::LeaseLost => "lease_lost",
+            Self::Parked => "parked",
             Self::StaleContext { .. } => "stale_context",
             Self::Unauthorized => "unauthorized",
             Self::Failed(fault) | Self::Remote(fault) => &fault.code,

@@ -108,6 +108,11 @@ impl Key {
         ((whole >> 64) as u64, whole as u64)
     }
 
+    /// A shorter form, for sets whose readers check what they find.
+    pub fn group(self) -> u64 {
+        self.halves().0
+    }
+
     pub fn to_hex(self) -> String {
         format!("{:032x}", u128::from_be_bytes(self.0))
     }

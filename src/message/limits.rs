@@ -85,7 +85,7 @@ impl Settings {
         at_most(json.depth(), self.max_nesting, "max_nesting", || format!("the nesting of {field}"))
     }
 
-    fn check_bytes(&self, field: &str, bytes: usize) -> Result<()> {
+    pub(crate) fn check_bytes(&self, field: &str, bytes: usize) -> Result<()> {
         at_most(bytes, self.max_payload_bytes, "max_payload_bytes", || {
             format!("the size of {field}")
         })

@@ -12,6 +12,7 @@ mod policy;
 mod registration;
 mod report;
 mod settings;
+mod steps;
 mod target;
 mod team;
 mod time;
@@ -25,7 +26,7 @@ pub use error::{Damage, Error, Fault, Result};
 pub(crate) use ids::{Caller, Key, Name, SessionId};
 pub use ids::{LeaseId, Seq};
 pub use json::Json;
-pub(crate) use parse::{explain, from_json, present};
+pub(crate) use parse::{from_json, from_toml, nearest, or_default, present};
 pub use policy::{Bridge, Capability, Limit};
 pub use registration::{Location, Registration};
 pub use report::{
@@ -33,9 +34,10 @@ pub use report::{
     Happenings, Lifecycle, Page, Published, Receipt, Report, State, Status,
 };
 pub use settings::Settings;
+pub use steps::{Piece, Step, Streamed};
 pub use target::{Target, TargetKind};
 pub use team::{Artifact, Attachment, Control, Data, Outcome, Part, Scope, topic};
 pub(crate) use time::{Now, Time, seconds};
 pub(crate) use token::Credential;
 pub use token::{Grant, Token};
-pub(crate) use wire::{FromBus, Refusal, ToAgent};
+pub(crate) use wire::{AGENT_VARIABLE, FromBus, Refusal, SESSION_VARIABLE, ToAgent};

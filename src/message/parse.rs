@@ -21,8 +21,21 @@ pub(crate) fn from_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     })
 }
 
+/// An error names the line and the key.
+pub(crate) fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    let located = |path: String, error: &toml::de::Error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or("");
+        let line = before.matches('\n').count() + 1;
+        Error::Invalid(format!("line {line}: {}", explain(path, error.message())))
+    };
+    let document =
+        toml::Deserializer::parse(text).map_err(|error| located(String::new(), &error))?;
+    serde_path_to_error::deserialize(document)
+        .map_err(|error| located(error.path().to_string(), error.inner()))
+}
+
 /// Words a serde error: the path first, and for an unknown name the nearest known one.
-pub(crate) fn explain(path: impl Display, problem: &str) -> Error {
+fn explain(path: impl Display, problem: &str) -> Error {
     let problem = with_nearest_name(problem).unwrap_or_else(|| problem.to_owned());
     match path.to_string().as_str() {
         "" | "." | "?" => Error::Invalid(problem),
@@ -36,7 +49,7 @@ fn with_nearest_name(problem: &str) -> Option<String> {
     Some(format!("unknown {complaint}`; the nearest known one is `{nearest}`"))
 }
 
-pub(super) fn nearest<'a>(given: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+pub(crate) fn nearest<'a>(given: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let given: String = given.to_lowercase().chars().take(64).collect();
     let likeness = |name: &&str| strsim::jaro_winkler(&given, name);
     known.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
@@ -59,7 +72,7 @@ pub(super) fn one_or_many<'de, D: Deserializer<'de>>(
 }
 
 /// Lets `null` stand for an absent field, as most languages write one.
-pub(super) fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+pub(crate) fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
     T: Deserialize<'de> + Default,

@@ -74,6 +74,8 @@ pub enum State {
     Dead,
     /// Cancelled.
     Cancelled,
+    /// Waiting for a signal.
+    Parked,
 }
 
 impl State {
@@ -92,6 +94,12 @@ pub struct Report {
     pub message: Message,
     /// Where it has got to.
     pub state: State,
+    /// Whether it is a step that its parent's handler ran itself, or a signal for that handler.
+    #[serde(rename = "step", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_step: bool,
+    /// While it is parked, the signals that would resume it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waiting_for: Vec<String>,
     /// Its deliveries, oldest first.
     pub attempts: Vec<AttemptReport>,
     /// Its result, once it is done. In JSON it is `null` until then.
@@ -178,8 +186,10 @@ pub enum AttemptOutcome {
     Released,
     /// The completion lost the context's compare-and-set. This costs no attempt.
     StaleContext,
-    /// The message was cancelled.
+    /// The message was cancelled, or it is a step and its handler ended first.
     Cancelled,
+    /// The handler waits for a signal. This costs no attempt.
+    Parked,
 }
 
 /// Part of a listing.
@@ -251,7 +261,7 @@ pub struct Happening {
     #[cfg_attr(feature = "server", schemars(with = "String"))]
     pub at: Timestamp,
     /// `published`, `delivered`, `received`, `accepted`, `done`, `failed`, `timeout`, `crashed`,
-    /// `unavailable`, `released`, `dead`, `cancelled`, `redriven`, `online` or `offline`.
+    /// `unavailable`, `released`, `parked`, `dead`, `cancelled`, `redriven`, `online` or `offline`.
     pub event: String,
     /// The message's place in the order of publishing.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -293,6 +303,9 @@ pub struct Counts {
     pub in_flight: u64,
     /// Waiting for another attempt.
     pub retrying: u64,
+    /// Waiting for a signal.
+    #[serde(default)]
+    pub parked: u64,
     /// Completed.
     pub done: u64,
     /// Dead letters.
@@ -302,9 +315,9 @@ pub struct Counts {
 }
 
 impl Counts {
-    /// How many are queued, in flight or retrying.
+    /// How many are queued, in flight, retrying or parked.
     pub fn unfinished(&self) -> u64 {
-        self.queued + self.in_flight + self.retrying
+        self.queued + self.in_flight + self.retrying + self.parked
     }
 }
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bridge, Capability, Error, Limit, Result, explain};
+use super::{Bridge, Capability, Error, Limit, Result, from_toml};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -68,6 +68,10 @@ pub struct Settings {
     /// How long a request waits, unless it says otherwise.
     #[serde(with = "humantime_serde")]
     pub request_timeout: Duration,
+    /// A retry's new tool call waits this long for the handler to repeat its earlier calls to that
+    /// tool. If it does not, the message is dead as `diverged`.
+    #[serde(with = "humantime_serde")]
+    pub divergence_wait: Duration,
     /// The most messages that an agent holds, unless it says otherwise.
     pub max_concurrency: u32,
     /// How many ancestors a dead letter shows.
@@ -144,6 +148,7 @@ impl Default for Settings {
             outage_grace: Duration::from_secs(24 * 3600),
             outage_threshold: 3,
             request_timeout: Duration::from_secs(600),
+            divergence_wait: Duration::from_secs(5),
             max_concurrency: 3,
             call_chain_length: 16,
             heartbeat_interval: Duration::from_secs(5),
@@ -172,15 +177,7 @@ impl Default for Settings {
 impl Settings {
     /// Reads the text of a `tapebus.toml`. Keys that it leaves out keep their defaults.
     pub fn from_toml(text: &str) -> Result<Self> {
-        let located = |path: String, error: &toml::de::Error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or("");
-            let line = before.matches('\n').count() + 1;
-            Error::Invalid(format!("line {line}: {}", explain(path, error.message())))
-        };
-        let document =
-            toml::Deserializer::parse(text).map_err(|error| located(String::new(), &error))?;
-        let settings: Self = serde_path_to_error::deserialize(document)
-            .map_err(|error| located(error.path().to_string(), error.inner()))?;
+        let settings: Self = from_toml(text)?;
         settings.check()?;
         Ok(settings)
     }

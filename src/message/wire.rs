@@ -4,6 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Command, Error, Fault, Json, LeaseId, Message, Page, Reply, Report, Result, present};
 
+/// Tells a child that its standard input, the pipe with this inode, is a session.
+pub(crate) const SESSION_VARIABLE: &str = "TAPEBUS_SESSION";
+/// The agent that the session is for.
+pub(crate) const AGENT_VARIABLE: &str = "TAPEBUS_AGENT";
+
 /// A line to an agent.
 #[derive(Serialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
@@ -85,6 +90,15 @@ impl From<Refusal> for Error {
     }
 }
 
+impl std::str::FromStr for Command {
+    type Err = Error;
+
+    /// Reads `{"op": {fields}}`.
+    fn from_str(text: &str) -> Result<Self> {
+        super::from_json(text)
+    }
+}
+
 impl Command {
     /// Reads a command from its name and its fields.
     pub(crate) fn from_parts(op: &str, fields: &[(String, Json)]) -> Result<Self> {
@@ -118,14 +132,18 @@ impl Command {
         match self {
             Self::Publish { .. } => |json| json.parse().map(Reply::Receipt),
             Self::PublishAll { .. } => |json| json.parse().map(Reply::Published),
-            Self::Request { .. } | Self::Outcome { .. } => |json| Ok(Reply::Result(json)),
+            Self::Request { .. } | Self::Outcome { .. } | Self::WaitFor { .. } => {
+                |json| Ok(Reply::Result(json))
+            }
+            Self::Step { .. } => |json| json.parse().map(Reply::Step),
+            Self::Watch { .. } => |json| json.parse().map(Reply::Streamed),
             Self::Context { .. } | Self::ReadContext { .. } => {
                 |json| json.parse().map(Reply::Context)
             }
             Self::Show { .. } => {
                 |json| Ok(Reply::Report(Box::new(json.parse::<Report>()?.settled())))
             }
-            Self::List { .. } => |json| {
+            Self::List { .. } | Self::ScopeMessages { .. } => |json| {
                 let page: Page = json.parse()?;
                 Ok(Reply::Page(Page {
                     reports: page.reports.into_iter().map(Report::settled).collect(),
@@ -156,6 +174,7 @@ impl Command {
             self,
             Self::Control { action: super::Control::Step | super::Control::Terminate, .. }
                 | Self::Redrive { .. }
+                | Self::Stream { .. }
                 | Self::Discard { .. }
                 | Self::CloseScope { .. }
                 | Self::PutArtifact { .. }

@@ -147,6 +147,7 @@ impl Replay {
         let scratch = scratch.map_err(|error| Error::io("make a scratch directory", error))?;
         // The corpus may come from a bus with higher limits than the defaults.
         let bus = Bus::builder(scratch.path())
+            .session(false)
             .configure(|settings| settings.lift_limits())
             .open()
             .await?;

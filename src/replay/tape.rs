@@ -11,7 +11,7 @@ use crate::bus::Interceptor;
 use crate::corpus::Redactor;
 use crate::message::{
     Attachment, Command, Error, Fault, Json, LeaseId, Message, Part, Receipt, Reply, Report,
-    Result, Seq,
+    Result, Seq, Step,
 };
 
 pub(super) struct Tape {
@@ -214,6 +214,13 @@ impl Tape {
         Ok(call.result.clone().map(Ok).or(call.error.clone().map(Err)))
     }
 
+    fn answer(&self, lease: LeaseId, message: &Message) -> Result<Json> {
+        let outcome = self.play(lease, message)?;
+        outcome
+            .ok_or_else(|| not_recorded("the call was recorded before it had an outcome".into()))?
+            .map_err(Error::Failed)
+    }
+
     /// Compares how a case ended on the throwaway bus with its recording.
     pub fn judge(&self, report: &Report) -> Vec<Difference> {
         let case = &self.cases[&report.message.seq.unwrap_or_default()];
@@ -249,13 +256,14 @@ impl Interceptor for Tape {
     fn intercept(&self, command: &mut Command) -> Option<Result<Reply>> {
         match command {
             Command::Request { message, lease: Some(lease), .. } => {
-                Some(self.play(*lease, message).and_then(|outcome| {
-                    let outcome = outcome.ok_or_else(|| {
-                        not_recorded("the call was recorded before it had an outcome".into())
-                    })?;
-                    outcome.map(Reply::Result).map_err(Error::Failed)
-                }))
+                Some(self.answer(*lease, message).map(Reply::Result))
             }
+            Command::Step { message, lease } => Some(self.answer(*lease, message).map(|result| {
+                Reply::Step(Step { id: message.id.clone(), lease: None, result: Some(result) })
+            })),
+            Command::WaitFor { lease, name, .. } => Some(
+                self.answer(*lease, &Message::signal(name).with_id(&**name)).map(Reply::Result),
+            ),
             // Nothing waits on a message that is only sent, so one that is not recorded is merely noted.
             Command::Publish { message, lease: Some(lease) } => {
                 let _ = self.play(*lease, message);
@@ -300,6 +308,8 @@ impl Interceptor for Tape {
             | Command::Unsubscribe { .. }
             | Command::Agents { .. }
             | Command::Scopes {}
+            | Command::Settings {}
+            | Command::Stream { .. }
             | Command::Heartbeat { .. }
             | Command::Drained {}
             | Command::Leave { .. }

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use crate::message::{
     AgentProfile, Attachment, Context, DeadLetter, Happening, Json, Page, Published, Receipt,
-    Report, Scope, Status, Token,
+    Report, Scope, Status, Streamed, Token,
 };
 
 pub(super) struct Route {
@@ -94,6 +94,8 @@ routes! {
     "get" "/v1/messages/{id}" Show, Query, Report, "Show a message, its attempts and its result";
     "get" "/v1/messages/{id}/outcome" Command("outcome"), Query, Json, "Wait for a message's result";
     "post" "/v1/messages/{id}/cancel" Command("cancel"), Query, u64, "Cancel a message and its descendants";
+    "post" "/v1/messages/{id}/signals/{name}" Command("signal"), BodyAs("payload"), (), "Send a signal that a message's handler waits for, or will";
+    "get" "/v1/messages/{id}/text" Command("watch"), Query, Streamed, "Wait for the text that a message's handler streams";
     "post" "/v1/traces/{trace_id}/cancel" Command("cancel_trace"), Query, u64, "Cancel a trace";
     "get" "/v1/dead/{id}" Command("dead_letter"), Query, DeadLetter, "Show a dead letter";
     "post" "/v1/dead/{id}/redrive" Command("redrive"), Query, (), "Queue a dead letter again";
@@ -112,6 +114,7 @@ routes! {
     "get" "/v1/scopes" Command("scopes"), Query, Vec<Scope>, "List open scopes";
     "put" "/v1/scopes/{scope_id}" Command("open_scope"), Body, (), "Open a scope";
     "delete" "/v1/scopes/{scope_id}" Command("close_scope"), Query, u64, "Close a scope";
+    "get" "/v1/scopes/{scope_id}/messages" Command("scope_messages"), Query, Page, "List a scope's messages, a page at a time";
     "put" "/v1/scopes/{scope_id}/members/{agent_id}" Command("join_scope"), Query, (), "Add an agent to a scope";
     "delete" "/v1/scopes/{scope_id}/members/{agent_id}" Command("leave_scope"), Query, (), "Take an agent out of a scope";
     "get" "/v1/agents" Command("agents"), Query, Vec<AgentProfile>, "Ask who offers what";

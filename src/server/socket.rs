@@ -147,7 +147,7 @@ impl Connection {
             if let Ok(Command::Register(registration)) = &mut frame.command {
                 registration.location = Location::Remote;
                 if self.inbox.is_none() {
-                    let kept = registration.leases.clone();
+                    let kept = !registration.leases.is_empty();
                     let connected = self.bus.connect(std::mem::take(registration)).await;
                     let answer = connected
                         .map(|inbox| {

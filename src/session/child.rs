@@ -50,7 +50,8 @@ impl ChildAgent {
     pub async fn run_until(self, bus: Bus, until: Until) -> Result<()> {
         let (name, mut false_starts) = (self.program.name(), 0);
         loop {
-            let (process, stdin, stdout) = self.program.spawn(|command| command)?;
+            let (process, stdin, stdout) =
+                self.program.spawn(Some(&self.registration.agent_id), |command| command)?;
             let mut inbox = bus.connect(self.registration.clone()).await?;
             match self.converse(&mut inbox, process, stdin, stdout, &until).await {
                 End::Finished => return inbox.leave().await,

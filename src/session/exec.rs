@@ -48,7 +48,7 @@ impl ChildAgent {
 
 async fn run_once(program: &Program, delivery: &Delivery) -> Result<Result<Json, Failure>, Error> {
     let (message, limit) = (delivery.message(), delivery.bus().settings().max_payload_bytes);
-    let (mut process, mut stdin, stdout) = program.spawn(|command| {
+    let (mut process, mut stdin, stdout) = program.spawn(None, |command| {
         // A variable cannot hold a NUL, and an id can.
         let id = message.id.replace('\0', "\\0");
         command

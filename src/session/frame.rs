@@ -12,7 +12,7 @@ pub struct Frame {
     pub reference: Option<Json>,
     /// The lease that it names, even if the rest is malformed.
     pub lease: Option<LeaseId>,
-    /// Whether it is a `complete` or a `fail`.
+    /// Whether it is a `complete`, a `fail` or an `abandon`.
     pub ends_attempt: bool,
     /// The command, or what is wrong with it.
     pub command: Result<Command>,
@@ -47,7 +47,12 @@ impl Frame {
             Ok(()) => Command::from_parts(&op, &members),
             Err(error) => Err(Error::Invalid(format!("the {op} frame is not valid JSON: {error}"))),
         };
-        Some(Self { reference, lease, ends_attempt: op == "complete" || op == "fail", command })
+        Some(Self {
+            reference,
+            lease,
+            ends_attempt: ["complete", "fail", "abandon"].contains(&op.as_str()),
+            command,
+        })
     }
 }
 

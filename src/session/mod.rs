@@ -22,17 +22,19 @@ pub use self::{child::ChildAgent, program::Program};
 pub use frame::Frame;
 
 use crate::agent::fail_if_refused;
-use crate::bus::{Bus, Delivery, Incoming};
+use crate::bus::{Begun, Bus, Delivery, Incoming};
 use crate::engine::PendingReply;
-use crate::message::{Command, Error, Json, LeaseId, Reply, Result, ToAgent};
+use crate::message::{Command, Error, Json, LeaseId, Reply, Result, Step, ToAgent};
 
 /// One agent's side of the protocol, whatever pipe it runs over.
 pub(crate) struct Session {
     bus: Bus,
     has_left: bool,
     deliveries: BTreeMap<LeaseId, Delivery>,
-    /// Leases that were delivered on an earlier connection.
-    kept: Vec<LeaseId>,
+    /// The steps that are running under those.
+    steps: BTreeMap<LeaseId, Delivery>,
+    /// Whether it still works on what was delivered, or begun, on an earlier connection.
+    has_kept_leases: bool,
     calls: FuturesUnordered<BoxFuture<'static, Answered>>,
 }
 
@@ -40,6 +42,8 @@ struct Answered {
     line: Option<String>,
     /// The lease that the call ended, if any.
     ended: Option<LeaseId>,
+    /// The step that it began, if any.
+    begun: Option<Delivery>,
 }
 
 impl Session {
@@ -48,14 +52,15 @@ impl Session {
             bus,
             has_left: false,
             deliveries: BTreeMap::new(),
-            kept: Vec::new(),
+            steps: BTreeMap::new(),
+            has_kept_leases: false,
             calls: FuturesUnordered::new(),
         }
     }
 
     /// From now on the agent is the one that this handle acts as.
-    pub fn act_as(&mut self, bus: Bus, kept: Vec<LeaseId>) {
-        (self.bus, self.has_left, self.kept) = (bus, false, kept);
+    pub fn act_as(&mut self, bus: Bus, has_kept_leases: bool) {
+        (self.bus, self.has_left, self.has_kept_leases) = (bus, false, has_kept_leases);
     }
 
     /// Whether the agent has said that it is going.
@@ -76,7 +81,7 @@ impl Session {
                 .line()
             }
             Incoming::Cancel { lease, reason } => {
-                self.deliveries.remove(lease);
+                self.forget(*lease);
                 ToAgent::Cancel { lease: *lease, reason }.line()
             }
         }
@@ -85,17 +90,23 @@ impl Session {
     /// Queues a frame's command. Its answer comes from [`Session::answered`], so calls overlap.
     pub async fn accept(&mut self, Frame { reference, lease, ends_attempt, command }: Frame) {
         self.has_left |= matches!(command, Ok(Command::Leave { .. }));
-        let delivery = lease.and_then(|lease| self.deliveries.get(&lease));
+        let delivery =
+            lease.and_then(|lease| self.deliveries.get(&lease).or(self.steps.get(&lease)));
         let answer = match (command, delivery) {
+            (Ok(Command::Step { mut message, .. }), Some(delivery)) => {
+                let answer = delivery.begin_step(&mut message).await;
+                return self.calls.push(begin(reference, answer, message.id).boxed());
+            }
             (Ok(command), Some(delivery)) => delivery.submit(command).await,
             // It may be a repeat or an equal call made anew, and either guess could do harm.
             (
                 Ok(
-                    Command::Publish { message, lease: Some(lease) }
-                    | Command::Request { message, lease: Some(lease), .. },
+                    Command::Publish { message, lease: Some(_) }
+                    | Command::Request { message, lease: Some(_), .. }
+                    | Command::Step { message, .. },
                 ),
                 None,
-            ) if message.id.is_empty() && self.kept.contains(&lease) => {
+            ) if message.id.is_empty() && self.has_kept_leases => {
                 let problem = "message.id: needed under a lease from an earlier connection, to tell a repeat from a new message";
                 Err(Error::Invalid(problem.into())).into()
             }
@@ -108,11 +119,20 @@ impl Session {
 
     /// Waits for a call to be answered, and gives the line for it if the agent wants one.
     pub async fn answered(&mut self) -> Option<String> {
-        let Some(Answered { line, ended }) = self.calls.next().await else {
+        let Some(Answered { line, ended, begun }) = self.calls.next().await else {
             return pending().await;
         };
-        ended.map(|lease| self.deliveries.remove(&lease));
+        ended.into_iter().for_each(|lease| self.forget(lease));
+        let begun = begun.filter(|step| self.deliveries.contains_key(&step.handler().lease()));
+        self.steps.extend(begun.map(|step| (step.lease(), step)));
         line
+    }
+
+    fn forget(&mut self, lease: LeaseId) {
+        if self.steps.remove(&lease).is_none() {
+            self.deliveries.remove(&lease);
+            self.steps.retain(|_, step| step.handler().lease() != lease);
+        }
     }
 
     pub fn calls_in_flight(&self) -> usize {
@@ -139,9 +159,10 @@ async fn settle(
             Answered {
                 line: Some(reply_line(&reference, &answer)),
                 ended: ended.filter(|_| !may_answer_again),
+                begun: None,
             }
         }
-        (None, Ok(_)) => Answered { line: None, ended },
+        (None, Ok(_)) => Answered { line: None, ended, begun: None },
         (None, Err(error)) => {
             if error.is_bad_input() {
                 tracing::warn!(
@@ -152,9 +173,25 @@ async fn settle(
             if let Some(delivery) = ending {
                 fail_if_refused(&delivery, error).await;
             }
-            Answered { line: None, ended }
+            Answered { line: None, ended, begun: None }
         }
     }
+}
+
+async fn begin(
+    reference: Option<Json>,
+    answer: impl Future<Output = Result<Begun>>,
+    id: String,
+) -> Answered {
+    let (answer, begun) = match answer.await {
+        Ok(Begun::Stored(result)) => (Ok(Step { id, lease: None, result: Some(result) }), None),
+        Ok(Begun::Run(step)) => {
+            (Ok(Step { id, lease: Some(step.lease()), result: None }), Some(step))
+        }
+        Err(error) => (Err(error), None),
+    };
+    let line = reference.map(|reference| reply_line(&reference, &answer.map(Reply::Step)));
+    Answered { line, ended: None, begun }
 }
 
 pub(crate) fn reply_line(reference: &Json, answer: &Result<Reply>) -> String {

@@ -12,6 +12,7 @@ mod model;
 mod rig;
 #[cfg(test)]
 mod script;
+mod stepper;
 #[cfg(test)]
 mod stories;
 mod switches;

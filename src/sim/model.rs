@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::stepper::is_steppers;
 use super::switches::Switches;
 use crate::message::{Counts, Json, LeaseId, Message, Report, Seq, State, TargetKind};
 
@@ -242,7 +243,7 @@ impl Model {
         checked.check(switches, |switch| self.may_have_lapsed(switch))?;
         self.switches = checked;
         let mut shown = BTreeMap::new();
-        for report in reports {
+        for report in reports.iter().filter(|report| !is_steppers(&report.message)) {
             let Message { id, seq, payload, .. } = &report.message;
             self.adopt_if_copy(&report.message)?;
             self.stored(id, seq.unwrap_or_default())?;
@@ -251,13 +252,22 @@ impl Model {
             report.result.iter().try_for_each(|result| self.completed(id, result))?;
         }
         let count = |states: &[State]| {
-            reports.iter().filter(|report| states.contains(&report.state)).count() as u64
+            let counted = reports.iter().filter(|report| {
+                !report.is_step || matches!(report.state, State::Done | State::Cancelled)
+            });
+            counted.filter(|report| states.contains(&report.state)).count() as u64
         };
         let in_flight = count(&[State::Delivered, State::Received, State::Accepted]);
-        let [queued, retrying, done, dead, cancelled] =
-            [State::Queued, State::Retrying, State::Done, State::Dead, State::Cancelled]
-                .map(|state| count(&[state]));
-        let listed = Counts { queued, in_flight, retrying, done, dead, cancelled };
+        let [queued, retrying, parked, done, dead, cancelled] = [
+            State::Queued,
+            State::Retrying,
+            State::Parked,
+            State::Done,
+            State::Dead,
+            State::Cancelled,
+        ]
+        .map(|state| count(&[state]));
+        let listed = Counts { queued, in_flight, retrying, parked, done, dead, cancelled };
         require!(listed == *counts, "status says {counts:?}, but the messages are {listed:?}");
 
         for (id, promise) in &self.messages {

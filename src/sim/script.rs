@@ -27,6 +27,8 @@ pub(super) struct Script {
     sessions: BTreeMap<String, (Arc<Caller>, mpsc::UnboundedReceiver<Push>)>,
     /// Each agent's latest lease on each message.
     leases: BTreeMap<(String, String), LeaseId>,
+    /// The agent that runs each step.
+    steppers: BTreeMap<String, String>,
     awaited: Vec<(String, PendingReply)>,
     /// The last delivery of each message.
     pub delivered: BTreeMap<String, Message>,
@@ -41,6 +43,7 @@ impl Script {
             is_open: false,
             sessions: BTreeMap::new(),
             leases: BTreeMap::new(),
+            steppers: BTreeMap::new(),
             awaited: Vec::new(),
             delivered: BTreeMap::new(),
             last_error: String::new(),
@@ -103,7 +106,7 @@ impl Script {
             [op @ ("leave" | "drained" | "heartbeat"), agent] => {
                 self.submit(Some(agent), op, op, fields.into())
             }
-            [op @ ("publish" | "request"), id] => {
+            [op @ ("publish" | "request" | "step"), id] => {
                 let (handler, timeout) = (fields.remove("by"), fields.remove("timeout_seconds"));
                 let (agent, parent) = handler
                     .as_ref()
@@ -117,8 +120,16 @@ impl Script {
                 let mut command = json!({"message": fields, "lease": lease});
                 timeout.into_iter().for_each(|timeout| command["timeout_seconds"] = timeout);
                 self.submit(agent, id, op, command);
+                self.steppers.extend(
+                    agent.filter(|_| op == "step").map(|agent| (id.to_owned(), agent.to_owned())),
+                );
             }
-            [op @ ("ack" | "extend" | "complete" | "fail" | "context"), agent, id] => {
+            [
+                op @ ("ack" | "extend" | "complete" | "fail" | "context" | "abandon" | "wait_for"
+                | "stream"),
+                agent,
+                id,
+            ] => {
                 fields.insert("lease".into(), json!(self.lease(agent, id)));
                 if op == "fail" {
                     fields.entry("error").or_insert("oops".into());
@@ -229,6 +240,9 @@ impl Script {
         let mut said = Vec::new();
         self.awaited.retain_mut(|(label, awaited)| {
             let Some(answer) = awaited.try_take() else { return true };
+            if let Ok(Reply::Step(crate::Step { lease: Some(lease), .. })) = &answer {
+                self.leases.insert((self.steppers[label].clone(), label.clone()), *lease);
+            }
             if let Err(error) = &answer {
                 self.last_error = error.to_string();
             }
@@ -296,6 +310,16 @@ fn describe(label: &str, reply: Reply) -> Option<String> {
             receipt.result.map(|result| result.to_string()),
         ]),
         Reply::Result(result) => Some(format!("{label} result {result}")),
+        Reply::Step(step) => Some(
+            step.result.map_or(format!("run {label}"), |result| format!("{label} result {result}")),
+        ),
+        Reply::Streamed(streamed) => words(
+            streamed
+                .pieces
+                .into_iter()
+                .map(|piece| Some(piece.text))
+                .chain([streamed.ended.then(|| "(ended)".into())]),
+        ),
         Reply::Number(number) => Some(number.to_string()),
         Reply::Context(context) => {
             context.map(|context| format!("v{} {}", context.snapshot_version, context.state))
@@ -314,7 +338,7 @@ fn describe(label: &str, reply: Reply) -> Option<String> {
         Reply::Page(page) => words(page.reports.into_iter().map(|report| Some(report.message.id)))
             .filter(|ids| !ids.is_empty()),
         Reply::Status(status) => {
-            let Value::Object(counts) = json!(status.messages) else { unreachable!() };
+            let counts: BTreeMap<String, u64> = crate::Json::of(&status.messages).parse().unwrap();
             words(
                 counts
                     .iter()

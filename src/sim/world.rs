@@ -10,6 +10,7 @@ use super::disk::Mishap;
 use super::inspect::{everything, verified};
 use super::model::{CONVERSATIONS, Checked, Completion, Model, SCOPE, require};
 use super::rig::Rig;
+use super::stepper::Stepper;
 use super::{CRASHES_PER_RUN, Tally};
 use crate::broker::Push;
 use crate::disk::Disk;
@@ -31,6 +32,7 @@ pub(super) struct World {
     tally: Tally,
     admin: Arc<Caller>,
     agents: Vec<Worker>,
+    stepper: Stepper,
     calls: Vec<(Promised, PendingReply)>,
     serial: u64,
     /// Frames of one size line up with stale ones, which is when those are most dangerous.
@@ -75,6 +77,7 @@ impl World {
             tally: Tally::default(),
             admin,
             agents: Vec::new(),
+            stepper: Stepper::default(),
             calls: Vec::new(),
             serial: 0,
             is_uniform,
@@ -147,6 +150,7 @@ impl World {
     }
 
     fn connect(&mut self) {
+        self.stepper.connect(&mut self.rig, self.random.bool());
         let old: Vec<Vec<(LeaseId, Message)>> =
             self.agents.drain(..).map(|worker| worker.held).collect();
         for (place, (name, location)) in AGENTS.into_iter().enumerate() {
@@ -173,8 +177,11 @@ impl World {
             if self.rig.disk.is_halted() {
                 break;
             }
-            match self.random.u8(..20) {
+            match self.random.u8(..26) {
                 0..6 => self.publish(),
+                20 if self.one_in(2) => self.stepper.publish(&mut self.rig),
+                20 => self.stepper.signal_any(&mut self.rig, &mut self.random),
+                21..24 => drop(self.stepper.act(&mut self.rig)),
                 6..12 => self.answer(false),
                 12 if self.one_in(2) => self.intervene(),
                 12 => self.switch(),
@@ -380,6 +387,7 @@ impl World {
 
     /// Takes in all that the bus has said. Deliveries come first: they left no later than the answers.
     fn listen(&mut self) -> Checked {
+        self.stepper.listen(&mut self.random)?;
         for worker in &mut self.agents {
             while let Ok(push) = worker.pushes.try_recv() {
                 if let Push::Deliver { lease, parcel, .. } = push {
@@ -480,7 +488,9 @@ impl World {
             Command::Control { action: Control::Resume, target: Target::capability("work") },
         );
         for _ in 0..300 {
-            while self.agents.iter().any(|worker| !worker.held.is_empty()) {
+            while self.stepper.act(&mut self.rig)
+                || self.agents.iter().any(|worker| !worker.held.is_empty())
+            {
                 self.answer(true);
                 self.rig.settle();
                 self.listen()?;
@@ -493,7 +503,12 @@ impl World {
                 self.rig.close().map_err(|error| format!("the bus does not close: {error}"))?;
                 return verified(&self.rig.disk, &self.rig.settings);
             }
-            for dead in reports.into_iter().filter(|report| report.state == State::Dead) {
+            for parked in reports.iter().filter(|report| report.state == State::Parked) {
+                self.stepper.signal(&mut self.rig, parked.message.id.clone());
+            }
+            for dead in
+                reports.into_iter().filter(|report| report.state == State::Dead && !report.is_step)
+            {
                 // Its scope may have closed.
                 let (is_scoped, id) = (dead.message.scope_id.is_some(), dead.message.id);
                 if is_scoped {
@@ -506,6 +521,11 @@ impl World {
                 );
             }
         }
-        Err("work is still unfinished 20 minutes after the last fault".into())
+        let left = self
+            .check()?
+            .into_iter()
+            .filter(|report| !matches!(report.state, State::Done | State::Cancelled));
+        let left: Vec<_> = left.map(|report| (report.message.id, report.state)).collect();
+        Err(format!("work is still unfinished 20 minutes after the last fault: {left:?}"))
     }
 }

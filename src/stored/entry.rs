@@ -37,6 +37,8 @@ pub(crate) enum Phase {
         at: Time,
         outcome: Extent,
     },
+    /// Until one of the signals among its steps comes.
+    Parked,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,6 +99,12 @@ pub(crate) enum Term {
         first: Seq,
         last: Seq,
     },
+    /// Its parent's handler runs it, or as a signal waits for it. It is never routed.
+    IsStep,
+    /// A tool call that may change something.
+    IsEffect,
+    /// It has a parent, but is the first of another trace.
+    StartsTrace,
 }
 
 /// A context version, and the last whole state at or before it. Those between are additions.
@@ -123,9 +131,9 @@ pub(crate) struct Attempt {
 }
 
 macro_rules! term {
-    ($entry:expr, $pattern:pat => $value:expr) => {
+    ($entry:expr, $pattern:pat $(if $guard:expr)? => $value:expr) => {
         $entry.terms.iter().find_map(|term| match *term {
-            $pattern => Some($value),
+            $pattern $(if $guard)? => Some($value),
             _ => None,
         })
     };
@@ -226,6 +234,19 @@ impl Entry {
         }
     }
 
+    pub fn is_step(&self) -> bool {
+        self.has(Term::IsStep)
+    }
+
+    /// The groups that history finds it under: its oldest ancestor's, its scope's, and that of a
+    /// trace that it starts. Two groups may share a number, so a reader checks what it finds.
+    pub fn groups(&self) -> impl Iterator<Item = u64> + use<> {
+        let family = self.parent().map(|_| self.root().0);
+        let starts_trace = family.is_none() || self.has(Term::StartsTrace);
+        let trace = term!(self, Term::Trace(key) if starts_trace => key);
+        family.into_iter().chain(trace.into_iter().chain(self.route.guard.scope()).map(Key::group))
+    }
+
     pub fn has(&self, term: Term) -> bool {
         self.terms.contains(&term)
     }
@@ -268,6 +289,7 @@ impl Entry {
             Phase::Queued => State::Queued,
             Phase::Leased => self.attempts.last().map_or(State::Delivered, Attempt::last_ack),
             Phase::Retrying { .. } => State::Retrying,
+            Phase::Parked => State::Parked,
             Phase::Ended { how: Ending::Done, .. } => State::Done,
             Phase::Ended { how: Ending::Dead, .. } => State::Dead,
             Phase::Ended { how: Ending::Cancelled, .. } => State::Cancelled,

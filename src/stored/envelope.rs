@@ -39,6 +39,7 @@ enum Field<'a> {
     Access(&'a str),
     /// The reference, the version and the size.
     Attachment(&'a str, Option<&'a str>, Option<u64>),
+    ReadOnly,
 }
 
 impl Message {
@@ -56,6 +57,7 @@ impl Message {
             self.reply_to.as_ref().map(|target| Field::ReplyTo(Cow::Borrowed(target))),
             self.context_ref.as_ref().map(|context| Field::Conversation(&context.conversation_id)),
             self.scope_id.as_deref().map(Field::Scope),
+            self.read_only.then_some(Field::ReadOnly),
             self.meta.as_ref().map(|meta| Field::Meta(meta.as_str())),
         ];
         let tags = self.tags.iter().map(|(name, value)| Field::Tag(name, value));
@@ -129,6 +131,7 @@ impl Message {
                         bytes,
                     });
                 }
+                Field::ReadOnly => message.read_only = true,
                 Field::Meta(text) => message.meta = Some(Json::from_stored(text)),
             }
         }

@@ -95,6 +95,9 @@ pub(crate) enum Event {
         seq: Seq,
         until: Time,
     },
+    Parked {
+        seq: Seq,
+    },
 }
 
 impl Event {
@@ -110,6 +113,7 @@ impl Event {
             | Self::Ended { seq, .. }
             | Self::Extended { seq, .. }
             | Self::Spread { seq, .. }
+            | Self::Parked { seq }
             | Self::Redriven { seq, .. } => Some(seq),
             _ => None,
         }

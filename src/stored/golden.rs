@@ -132,6 +132,7 @@ fn samples() -> Samples {
             Event::ChunkForgotten(KEY),
             Event::Extended { seq, until: TIME },
             Event::Unshared(Shared::Blob(KEY)),
+            Event::Parked { seq },
         ],
     );
     samples.add(
@@ -156,6 +157,9 @@ fn samples() -> Samples {
             Term::CopyOf(KEY),
             Term::Spread,
             Term::IsControl,
+            Term::IsStep,
+            Term::IsEffect,
+            Term::StartsTrace,
             Term::IsNotice,
             Term::OnTopic,
             Term::LeasedUntil(TIME),
@@ -167,6 +171,7 @@ fn samples() -> Samples {
         [
             Phase::Queued,
             Phase::Leased,
+            Phase::Parked,
             Phase::Retrying { due: TIME },
             Phase::Ended { how: Ending::Done, at: TIME, outcome: EXTENT },
         ],
@@ -177,7 +182,17 @@ fn samples() -> Samples {
         use AttemptOutcome::*;
         samples.add(
             "outcome",
-            [Done, Failed, Timeout, Crashed, Unavailable, Released, StaleContext, Cancelled],
+            [
+                Done,
+                Failed,
+                Timeout,
+                Crashed,
+                Unavailable,
+                Released,
+                StaleContext,
+                Cancelled,
+                Parked,
+            ],
         );
     }
     {
@@ -257,6 +272,11 @@ fn samples() -> Samples {
     Body::begin(&mut body, TIME);
     Body::push_content(&mut body, 8, |out| message.encode_into(TIME.on_wall(0), out));
     Body::push_event(&mut body, &Event::Purging { through: 1 });
+    let mut read_only = Vec::new();
+    Message::tool_call("t", Json::default())
+        .with_id("m1")
+        .read_only()
+        .encode_into(TIME.on_wall(0), &mut read_only);
     let agent = AgentStatus {
         agent_id: "w".into(),
         lifecycle: Lifecycle::Running,
@@ -268,6 +288,7 @@ fn samples() -> Samples {
     };
     samples.0.extend([
         ("body-with-envelope".into(), body),
+        ("envelope-read-only".into(), read_only),
         (
             "failure-note".into(),
             Json::of(&FailureNote { error: "oops".into(), agent }).to_string().into_bytes(),

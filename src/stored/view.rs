@@ -45,6 +45,8 @@ impl Entry {
         Ok(Report {
             message,
             state: self.state(),
+            is_step: self.is_step(),
+            waiting_for: Vec::new(),
             attempts: attempts.collect::<Result<_>>()?,
             error: outcome.clone().and_then(Result::err),
             result: outcome.and_then(Result::ok),
@@ -94,6 +96,8 @@ pub(crate) struct Joined {
     pub awaited: Vec<Option<Entry>>,
     /// The most that their results may add up to.
     pub results_bytes: u64,
+    /// The signals that it is parked for.
+    pub waiting_for: Vec<String>,
 }
 
 impl Joined {
@@ -112,7 +116,8 @@ impl Joined {
     }
 
     pub fn report(&self, contents: &dyn Contents) -> Result<Report> {
-        self.entry.report(self.message(contents)?, contents)
+        let report = self.entry.report(self.message(contents)?, contents)?;
+        Ok(Report { waiting_for: self.waiting_for.clone(), ..report })
     }
 
     pub fn content_bytes(&mut self) -> u64 {

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use tapebus::{Attachment, json};
 
-use crate::options::Global;
+use crate::cli::options::Global;
 
 #[derive(Subcommand)]
 pub enum Artifact {

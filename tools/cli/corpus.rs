@@ -8,8 +8,8 @@ use clap::{Args, Subcommand};
 use serde::Serialize;
 use tapebus::corpus::{self, Filter, Writer};
 
-use crate::options::{FilterOptions, Global, input};
-use crate::output::counted;
+use crate::cli::options::{FilterOptions, Global, input};
+use crate::cli::output::counted;
 
 #[derive(Args)]
 pub struct Output {

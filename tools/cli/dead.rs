@@ -5,9 +5,9 @@ use clap::{ArgGroup, Args, Subcommand};
 use tapebus::corpus::Filter;
 use tapebus::{Bus, Command, DeadLetter, Selection, json};
 
-use crate::inspect::describe_attempt;
-use crate::options::{FilterOptions, Global};
-use crate::output::{counted, preview};
+use crate::cli::inspect::describe_attempt;
+use crate::cli::options::{FilterOptions, Global};
+use crate::cli::output::{counted, preview};
 
 #[derive(Subcommand)]
 pub enum Dead {

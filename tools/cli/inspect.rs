@@ -4,8 +4,8 @@ use anyhow::Result;
 use clap::Args;
 use tapebus::{AttemptReport, Counts, Report, Status};
 
-use crate::options::Global;
-use crate::output::preview;
+use crate::cli::options::Global;
+use crate::cli::output::preview;
 
 #[derive(Args)]
 pub struct Show {
@@ -40,6 +40,7 @@ fn describe_report(report: &Report) -> Vec<String> {
                 .as_ref()
                 .map(|fault| format!("{}: {}", fault.code, preview(&fault.message))),
         ),
+        ("waits for", Some(report.waiting_for.join(", ")).filter(|names| !names.is_empty())),
         ("retry at", report.retry_at.map(|time| format!("{time:.3}"))),
     ];
     let fields =
@@ -69,11 +70,12 @@ pub async fn status(global: &Global) -> Result<()> {
 }
 
 fn describe_status(status: &Status) -> Vec<String> {
-    let Counts { in_flight, queued, retrying, done, dead, cancelled, .. } = status.messages;
+    let Counts { in_flight, queued, retrying, parked, done, dead, cancelled, .. } = status.messages;
     let counts = [
         ("in flight", in_flight),
         ("queued", queued),
         ("retrying", retrying),
+        ("parked", parked),
         ("done", done),
         ("dead", dead),
         ("cancelled", cancelled),

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -16,6 +17,13 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// How long to wait for another short command to let go of the directory.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The program, and any arguments, that start this command again.
+pub static LAUNCHER: OnceLock<Vec<OsString>> = OnceLock::new();
+
+pub fn launcher() -> (&'static OsString, &'static [OsString]) {
+    LAUNCHER.get().and_then(|words| words.split_first()).expect("`main` was given one")
+}
 
 #[derive(Args)]
 pub struct Global {
@@ -57,7 +65,13 @@ impl Global {
     async fn connect(&self, may_create: bool, may_join: bool) -> Result<Bus> {
         let started = Instant::now();
         let bus = loop {
-            match Bus::builder(self.address()).create(may_create).join(may_join).open().await {
+            match Bus::builder(self.address())
+                .create(may_create)
+                .join(may_join)
+                .session(false)
+                .open()
+                .await
+            {
                 Err(Error::Held { .. }) if started.elapsed() < PATIENCE => {
                     tokio::time::sleep(PATIENCE / 200).await
                 }

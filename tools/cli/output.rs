@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use tapebus::session::printable;
 
-use crate::options::Global;
+use crate::cli::options::Global;
 
 /// How much of a value a line for people shows.
 const PREVIEW_CHARS: usize = 200;

@@ -8,7 +8,7 @@ use tapebus::corpus::Values;
 use tapebus::{Message, Receipt};
 use tokio::sync::mpsc;
 
-use crate::options::{Global, input};
+use crate::cli::options::{Global, input};
 
 /// One sync covers at most this much, and the reader runs at most one batch ahead.
 const BATCH_MESSAGES: usize = 1024;

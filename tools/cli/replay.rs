@@ -7,9 +7,9 @@ use clap::Args;
 use tapebus::Json;
 use tapebus::replay::{self, Difference, Verdict};
 
-use crate::Finding;
-use crate::options::{Global, ProgramOptions, seconds, unless_interrupted};
-use crate::output::{counted, preview};
+use crate::cli::Finding;
+use crate::cli::options::{Global, ProgramOptions, seconds, unless_interrupted};
+use crate::cli::output::{counted, preview};
 
 /// How much of what two long values share is shown before they part.
 const LEAD_CHARS: usize = 40;

@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tapebus::server::Options;
 use tapebus::{Grant, Happening, json};
 
-use crate::options::{Global, unless_interrupted};
+use crate::cli::options::{Global, unless_interrupted};
 
 #[derive(Args)]
 pub struct Serve {
@@ -142,7 +142,7 @@ impl Tail {
         let head = bus.events(None).await?.cursor;
         let mut cursor = self.after.unwrap_or(head);
         // While we hold the directory, nothing could happen unless others can reach it through us.
-        let _server = if self.no_follow { None } else { crate::options::share(&bus).await };
+        let _server = if self.no_follow { None } else { crate::cli::options::share(&bus).await };
         let following = async {
             while !self.no_follow || cursor < head {
                 let page = bus.follow(cursor).await?;

@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use tapebus::{AgentProfile, Control, Json, Target, json};
 
-use crate::options::Global;
-use crate::output::counted;
+use crate::cli::options::Global;
+use crate::cli::output::counted;
 
 #[derive(Args)]
 pub struct Agents {
@@ -85,7 +85,7 @@ impl Say {
     pub async fn run(self, global: &Global) -> Result<()> {
         Ok(global.print(
             &global.open().await?.say(&self.scope, &self.text).await?,
-            crate::publish::describe,
+            crate::cli::publish::describe,
         )?)
     }
 }

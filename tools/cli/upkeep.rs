@@ -7,9 +7,9 @@ use clap::Args;
 use tapebus::upkeep::{self, Repair, Verification};
 use tapebus::{Erasure, Error, json};
 
-use crate::Finding;
-use crate::options::{Global, name_and_value};
-use crate::output::counted;
+use crate::cli::Finding;
+use crate::cli::options::{Global, name_and_value};
+use crate::cli::output::counted;
 
 /// A list for people stops here; `--json` has all of it.
 const LISTED: usize = 20;

@@ -6,7 +6,7 @@ use tapebus::session::ChildAgent;
 use tapebus::{Command, Error, Finish, Registration, Until};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::options::{Global, ProgramOptions, name_and_value, seconds, share};
+use crate::cli::options::{Global, ProgramOptions, name_and_value, seconds, share};
 
 #[derive(Args)]
 pub struct Work {

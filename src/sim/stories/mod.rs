@@ -14,6 +14,8 @@ mod requests;
 mod retries;
 mod routing;
 mod scopes;
+mod signals;
+mod steps;
 mod storage;
 
 use super::script::{Script, check};

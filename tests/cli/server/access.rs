@@ -21,7 +21,8 @@ fn routes(served: &Served) -> Vec<String> {
                 .keys()
                 .map(move |method| format!("{} {path}", method.to_uppercase()))
         });
-    operations.collect()
+    // Sorted, so that an artifact is fetched before it is put.
+    operations.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
 }
 
 #[test]

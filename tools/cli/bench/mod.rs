@@ -7,7 +7,7 @@ use clap::Args;
 use tapebus::Bus;
 
 use self::workload::{Load, Tapebus, Workload};
-use crate::options::{Global, scratch_directory, seconds};
+use crate::cli::options::{Global, scratch_directory, seconds};
 
 #[derive(Args)]
 pub struct Bench {

@@ -11,8 +11,8 @@ use tapebus::session::{ChildAgent, Program};
 use tapebus::{Bus, Message, Registration, Report, Selection, Until, json};
 
 pub use self::agents::ScriptedAgent;
-use crate::options::{Global, scratch_directory};
-use crate::output::{counted, preview};
+use crate::cli::options::{Global, scratch_directory};
+use crate::cli::output::{counted, preview};
 
 const TEAM: [(&str, &str); 4] =
     [("planner", "plan"), ("searcher-1", "search"), ("searcher-2", "search"), ("writer", "write")];
@@ -80,7 +80,9 @@ pub async fn run(global: &Global) -> Result<()> {
         let verdict =
             Replay::new("writer").corpus(&path)?.run_program(program(role)?, Vec::new()).await?;
         writeln!(out, "\n{heading}\n")?;
-        crate::replay::describe(&verdict).iter().try_for_each(|line| writeln!(out, "   {line}"))?;
+        crate::cli::replay::describe(&verdict)
+            .iter()
+            .try_for_each(|line| writeln!(out, "   {line}"))?;
         failed.push(verdict.failed);
     }
     ensure!(asked == run && failed == [0, 1], "the demo did not go as its script says");
@@ -98,7 +100,8 @@ pub async fn run(global: &Global) -> Result<()> {
 }
 
 fn program(role: &str) -> Result<Program> {
-    Ok(Program::new(std::env::current_exe()?, ["demo-agent", role]))
+    let (program, arguments) = crate::cli::options::launcher();
+    Ok(Program::new(program, arguments.iter().cloned().chain(["demo-agent".into(), role.into()])))
 }
 
 fn describe(report: &Report) -> String {

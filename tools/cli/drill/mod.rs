@@ -12,8 +12,8 @@ use tapebus::sim::{self, Tally};
 
 pub use self::load::Load;
 use self::real::Victim;
-use crate::Finding;
-use crate::options::{Global, scratch_directory, unless_interrupted};
+use crate::cli::Finding;
+use crate::cli::options::{Global, scratch_directory, unless_interrupted};
 
 #[derive(Args)]
 pub struct Drill {

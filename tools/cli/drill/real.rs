@@ -70,7 +70,9 @@ impl Victim {
     }
 
     async fn kill_once(&mut self, round: u64) -> Result<()> {
-        let mut load = Command::new(std::env::current_exe()?);
+        let (program, arguments) = crate::cli::options::launcher();
+        let mut load = Command::new(program);
+        load.args(arguments);
         load.arg("drill-load")
             .arg(&self.directory)
             .arg(round.to_string())

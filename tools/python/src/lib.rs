@@ -1,0 +1,31 @@
+//! The native half of the Python package. It decides nothing: JSON text goes in, and comes back out.
+//!
+//! No thread of the bus waits for the interpreter, so a handler that blocks Python stops no heartbeat.
+
+mod bus;
+mod pending;
+mod port;
+mod task;
+mod team;
+
+#[pyo3::pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        bus::Bus, pending::Pending, pending::Refusal, port::Port, task::Task, team::Job, team::Team,
+    };
+
+    #[pyfunction]
+    fn main(py: Python<'_>, arguments: Vec<OsString>, launcher: Vec<OsString>) -> u8 {
+        py.detach(|| tapebus::cli::main(arguments, launcher))
+    }
+
+    #[pyfunction]
+    fn estimate_tokens(text: &str) -> usize {
+        tapebus::chat::estimate_tokens(text)
+    }
+}
