@@ -1,0 +1,81 @@
+"""One program, unchanged: embedded, against a server, and under `work` and `replay`."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tapebus
+from conftest import ROOT, command, wait_until
+from model_server import Say
+
+PROGRAMS = {
+    "python": [sys.executable, ROOT / "examples/research.py"],
+    "rust": [ROOT / "target/debug/examples/research"],
+}
+
+
+def respond(_, request):
+    system, *turns = [turn["content"] for turn in request["messages"]]
+    if "split a topic" in system:
+        return Say('{"questions": ["Rance", "Sihwa"]}')
+    if "from the notes" in system:
+        return Say(turns[-1]) if len(turns) > 1 else Say(calls=[("look_up", json.dumps({"word": turns[0]}))])
+    return Say(" and ".join(sorted(set(re.findall(r"\d+ MW", str(turns))))))
+
+
+@pytest.fixture(params=PROGRAMS)
+def program(request, server, monkeypatch):
+    monkeypatch.setenv("TAPEBUS_MODEL", "openai/test")
+    server.respond = respond
+    return PROGRAMS[request.param]
+
+
+def report(program):
+    return subprocess.run([*program, "tidal power"], stdout=subprocess.PIPE, text=True, timeout=60, check=True).stdout
+
+
+def test_embedded_and_then_replayed_with_no_model(program, server):
+    assert report(program) == "240 MW and 254 MW\n"
+    asked = len(server.requests)
+    command("record", "-o", "run.jsonl")
+    agents = set(re.findall(r'"handled_by":"(.*?)"', Path("run.jsonl").read_text()))
+    assert agents > {"planner", "writer"}
+    for agent in agents:
+        (verdict,) = command("replay", "run.jsonl", "--agent", agent, "--env", "PYTHONPATH", "--", *program)
+        assert verdict["passed"] == verdict["cases"] >= 1
+    assert len(server.requests) == asked == 6
+
+
+def test_against_a_server(program, start, monkeypatch):
+    start("-m", "tapebus", "serve", "--listen", "127.0.0.1:0")
+    wait_until(Path(".tapebus/server.json").exists)
+    served = json.loads(Path(".tapebus/server.json").read_text())
+    monkeypatch.setenv("TAPEBUS_BUS", served["url"])
+    monkeypatch.setenv("TAPEBUS_TOKEN", served["token"])
+    assert report(program) == "240 MW and 254 MW\n"
+
+
+def test_under_work(program, start):
+    with tapebus.BlockingBus() as bus:
+        workers = [
+            start("-m", "tapebus", "work", "--agent", agent, "--", *program)
+            for agent in ["planner", "searcher-2", "writer"]
+        ]
+        assert bus.request("research", "tidal power", timeout=60) == "240 MW and 254 MW"
+        for worker in workers:
+            worker.terminate()
+            assert worker.wait(30) == 0
+
+
+def test_the_readmes_example(start):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert example == (ROOT / "examples/approval.py").read_text()
+    assert start("-c", example, stdout=subprocess.PIPE).communicate(timeout=60)[0] == "refunded 40 for order 1207\n"
+
+
+def test_the_command_can_start_itself():
+    assert command("drill", "--kills", "1", "--crashes", "25")
