@@ -31,7 +31,7 @@ def look_up(word: str) -> list[str]:
 
 planner = Agent("planner", "research", system="You split a topic into at most three short questions. Answer in JSON.")
 writer = Agent("writer", roles="writer", system="You write one short paragraph from what the team has found.")
-searchers = [Agent(f"searcher-{n}", roles="searcher", system="You answer briefly, from the notes.") for n in (1, 2)]
+searchers = [Agent(f"searcher-{n}", "search", system="You answer briefly, from the notes.") for n in (1, 2)]
 for searcher in searchers:
     searcher.tool(read_only=True)(look_up)
 
@@ -39,8 +39,8 @@ for searcher in searchers:
 @planner.handler
 async def plan(task: Task, topic: str) -> object:
     plan: Plan = (await task.chat(topic, output=Plan)).value
-    scope = await task.open_scope("research")
-    await asyncio.gather(*(task.request(Target.role("searcher"), q, scope_id=scope) for q in plan.questions))
+    scope = await task.open_scope("research", [searcher.name for searcher in searchers])
+    await asyncio.gather(*(task.request("search", q, scope_id=scope) for q in plan.questions))
     report = await task.request(Target.role("writer"), f"Write about {topic}.", scope_id=scope)
     await task.bus.close_scope(scope)
     return report

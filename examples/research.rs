@@ -12,6 +12,7 @@ use serde::Deserialize;
 use tapebus::chat::{Memory, Prompt};
 use tapebus::{Agent, Bus, Delivery, Failure, Json, Message, Target, Tool, Until, json};
 
+const SEARCHERS: [&str; 2] = ["searcher-1", "searcher-2"];
 const NOTES: [&str; 3] = [
     "The Rance tidal power station opened in 1966, and has a peak output of 240 MW.",
     "The Sihwa Lake tidal power station opened in 2011, and has a peak output of 254 MW.",
@@ -32,11 +33,13 @@ struct LookUp {
 async fn plan(task: Delivery) -> Result<Json, Failure> {
     let topic: String = task.payload()?;
     let plan: Plan = task.chat_as(&*topic).await?;
-    let scope = task.open_scope("research", &[]).await?;
-    let ask =
-        |role, text| task.request(Message::new(Target::role(role), json!(text)).in_scope(&scope));
-    try_join_all(plan.questions.into_iter().map(|question| ask("searcher", question))).await?;
-    let report = ask("writer", format!("Write about {topic}.")).await?;
+    let scope = task.open_scope("research", &SEARCHERS).await?;
+    let ask = |target, text| task.request(Message::new(target, json!(text)).in_scope(&scope));
+    try_join_all(
+        plan.questions.into_iter().map(|question| ask(Target::capability("search"), question)),
+    )
+    .await?;
+    let report = ask(Target::role("writer"), format!("Write about {topic}.")).await?;
     task.bus().close_scope(&scope).await?;
     Ok(report)
 }
@@ -55,7 +58,7 @@ fn searcher(name: &str) -> Agent {
                 .collect::<Vec<_>>())
         });
     Agent::new(name)
-        .role("searcher")
+        .capability("search")
         .system("You answer briefly, from the notes.")
         .tool(look_up.read_only())
 }
@@ -71,8 +74,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             .role("writer")
             .system("You write one short paragraph from what the team has found.")
             .handle(write),
-        searcher("searcher-1"),
-        searcher("searcher-2"),
+        searcher(SEARCHERS[0]),
+        searcher(SEARCHERS[1]),
     ];
     let bus = Bus::from_env().await?;
     let working = Agent::run_team(team, bus.clone(), Until::CLOSED);

@@ -47,7 +47,7 @@ impl Tool {
     {
         Self::remote::<A>(name, description).run_by(move |step| {
             let running = step.payload().map(|arguments| work(arguments, step));
-            async move { Json::new(&running?.await?).map_err(Failure::permanent) }
+            async move { Json::new(&running?.await?).map_err(Failure::unstorable) }
         })
     }
 

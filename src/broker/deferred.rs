@@ -18,6 +18,8 @@ pub(super) struct Deferred {
 #[derive(Default)]
 struct Calls {
     waiting: Vec<(Ticket, Caller, Command)>,
+    /// The steps that those calls were made within, which cannot end before them.
+    blocked: BTreeSet<Seq>,
     /// When the message is given up unless the handler gets further, and why.
     verdict: Option<(Time, Fault)>,
 }
@@ -31,27 +33,30 @@ impl Broker {
         ticket: Ticket,
         command: &Command,
     ) -> Result<bool> {
-        let (handler, fault) = match command {
+        let (sender, fault) = match command {
             Command::Publish { message, lease: Some(lease) }
             | Command::Request { message, lease: Some(lease), .. }
             | Command::Step { message, lease }
                 if message.is_effect() && self.held(caller, *lease).is_ok() =>
             {
-                let handler = self.handler_of(lease.seq);
-                let Some(fault) = self.divergence(turn, caller, handler, message)? else {
+                let Some(fault) = self.divergence(turn, caller, lease.seq, message)? else {
                     return Ok(false);
                 };
-                (handler, Some(fault))
+                (lease.seq, Some(fault))
             }
             Command::WaitFor { lease, name, .. }
                 if self.held(caller, *lease).is_ok()
-                    && self.would_cut_steps_off(turn, lease.seq, name)? =>
+                    && self.has_busy_step(self.handler_of(lease.seq), Some(lease.seq))
+                    && !self.has_signal(turn, lease.seq, name)? =>
             {
-                (self.handler_of(lease.seq), None)
+                (lease.seq, None)
             }
             _ => return Ok(false),
         };
+        let (handler, blocked) =
+            (self.handler_of(sender), self.enclosing(sender).collect::<Vec<_>>());
         let calls = self.deferred.by_handler.entry(handler).or_default();
+        calls.blocked.extend(blocked);
         calls.waiting.push((ticket, caller.clone(), command.clone()));
         if let Some(fault) = fault.filter(|_| calls.verdict.is_none()) {
             let deadline = self.timers.agent_time(turn.now.time) + self.settings.divergence_wait;
@@ -59,6 +64,16 @@ impl Broker {
             calls.verdict = Some((deadline, fault));
         }
         Ok(true)
+    }
+
+    /// Whether a step of this handler is getting on with its work, apart from those around `waiter`.
+    fn has_busy_step(&self, handler: Seq, waiter: Option<Seq>) -> bool {
+        let mut idle: BTreeSet<Seq> =
+            waiter.into_iter().flat_map(|waiter| self.enclosing(waiter)).chain([handler]).collect();
+        idle.extend(
+            self.deferred.by_handler.get(&handler).into_iter().flat_map(|calls| &calls.blocked),
+        );
+        idle.iter().flat_map(|parent| self.running_steps(*parent)).any(|step| !idle.contains(&step))
     }
 
     /// Notes that a handler, or one of its steps, has made a call or ended.
@@ -74,7 +89,7 @@ impl Broker {
     /// Decides one handler's calls afresh. False if none has got further.
     pub(super) fn retry_deferred(&mut self, turn: &mut Turn) -> Result<bool> {
         let Some(handler) = self.deferred.stirred.pop_first() else { return Ok(false) };
-        let Calls { waiting, verdict } =
+        let Calls { waiting, verdict, .. } =
             self.deferred.by_handler.remove(&handler).unwrap_or_default();
         verdict
             .into_iter()
@@ -92,7 +107,12 @@ impl Broker {
     }
 
     pub(super) fn diverge(&mut self, turn: &mut Turn, seq: Seq) -> Result<()> {
-        let Some(Calls { waiting, verdict: Some((_, fault)) }) =
+        // It may be on its way to the earlier call. The lease bounds the wait.
+        if self.has_busy_step(seq, None) {
+            self.stir_deferred(seq);
+            return Ok(());
+        }
+        let Some(Calls { waiting, verdict: Some((_, fault)), .. }) =
             self.deferred.by_handler.remove(&seq)
         else {
             unreachable!("the timer is cleared with the verdict");

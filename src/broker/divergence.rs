@@ -6,9 +6,10 @@
 
 use foldhash::HashSet;
 
+use super::steps::REFUSED;
 use super::{Broker, Turn};
-use crate::message::{AttemptOutcome, Caller, Fault, Message, Result, Seq};
-use crate::stored::{Ending, Entry, Phase, Term};
+use crate::message::{AttemptOutcome, Caller, Fault, Message, Result, Seq, Target};
+use crate::stored::{Attempt, Entry, Phase, Term};
 
 impl Broker {
     /// The fault for the handler, if making this call now could repeat an effect.
@@ -16,10 +17,11 @@ impl Broker {
         &mut self,
         turn: &mut Turn,
         caller: &Caller,
-        handler: Seq,
+        sender: Seq,
         call: &Message,
     ) -> Result<Option<Fault>> {
-        if self.ledger[handler].attempts.len() < 2
+        let handler = self.handler_of(sender);
+        if self.enclosing(sender).all(|seq| self.ledger[seq].attempts.len() < 2)
             || self.leases[&handler].has_caught_up
             || self.find(turn, caller.key(&call.id))?.is_some()
         {
@@ -27,10 +29,8 @@ impl Broker {
         }
         let effects = self.unrepeated_effects(turn, handler)?;
         self.leases.entry(handler).and_modify(|lease| lease.has_caught_up = effects.is_empty());
-        let tool = |name: &String| self.settings.canonical(name).unwrap_or(name).clone();
-        let earlier = effects
-            .iter()
-            .find(|effect| tool(&effect.route.target.name) == tool(&call.target.name));
+        let earlier =
+            effects.iter().find(|effect| self.is_same_tool(&effect.route.target, &call.target));
         let Some(earlier) = earlier else { return Ok(None) };
         Ok(Some(Fault::new(
             "diverged",
@@ -42,23 +42,30 @@ impl Broker {
         )))
     }
 
-    /// Whether the handler had asked again for a tool call that died, and that second call
-    /// succeeded. Running the dead one now would have its effect twice.
+    /// Whether the handler had gone on from a tool call that failed, and called that tool again.
+    /// Running the first now could have the effect twice.
     pub(super) fn was_made_good(&self, turn: &mut Turn, sender: Seq, dead: Seq) -> Result<bool> {
         let dead = &self.ledger[dead];
         let (Phase::Ended { at: died, .. }, true) = (dead.phase, dead.has(Term::IsEffect)) else {
             return Ok(false);
         };
-        let call = dead.message(turn.tape)?;
-        for effect in self.unrepeated_effects(turn, self.handler_of(sender))? {
-            if effect.published >= died
+        let is_cut_off = dead
+            .attempts
+            .last()
+            .is_some_and(|attempt| attempt.outcome() == Some(AttemptOutcome::Cancelled));
+        let follows = |effect: &Entry| {
+            effect.published >= died
                 && effect.seq > dead.seq
-                && call.differs_in(&effect.message(turn.tape)?).is_none()
-            {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+                && self.is_same_tool(&effect.route.target, &dead.route.target)
+        };
+        Ok(!is_cut_off
+            && self.unrepeated_effects(turn, self.handler_of(sender))?.iter().any(follows))
+    }
+
+    fn is_same_tool(&self, one: &Target, other: &Target) -> bool {
+        let [one, other] = [one, other]
+            .map(|target| self.settings.canonical(&target.name).unwrap_or(&target.name));
+        one == other
     }
 
     /// The tool calls of earlier attempts that may have changed something, and that this attempt
@@ -90,7 +97,8 @@ impl Broker {
             if call.is_step() {
                 open.extend(calls_of(&call));
             }
-            if call.has(Term::IsEffect) && !asked.contains(&seq) && may_have_happened(&call) {
+            if call.has(Term::IsEffect) && !asked.contains(&seq) && may_have_happened(turn, &call)?
+            {
                 effects.push(call);
             }
         }
@@ -98,12 +106,18 @@ impl Broker {
     }
 }
 
-/// Only a tool that said it had failed, or never began, is known to have done nothing.
-fn may_have_happened(call: &Entry) -> bool {
-    use AttemptOutcome::{Failed, Unavailable};
-    matches!(call.ending(), None | Some(Ending::Done))
-        || call
-            .attempts
-            .iter()
-            .any(|attempt| !matches!(attempt.outcome(), Some(Failed | Unavailable)))
+/// Only a tool that refused the call, or never got to it, is known to have done nothing. One that
+/// failed in any other way may have timed out just after its effect.
+fn may_have_happened(turn: &Turn, call: &Entry) -> Result<bool> {
+    let Some(Err(fault)) = call.outcome(turn.tape)? else { return Ok(true) };
+    let ran: Vec<_> = call
+        .attempts
+        .iter()
+        .map(Attempt::outcome)
+        .filter(|outcome| *outcome != Some(AttemptOutcome::Unavailable))
+        .collect();
+    // A routed call that is dead after one failure was not to be retried.
+    let was_refused =
+        ran == [Some(AttemptOutcome::Failed)] && (!call.is_step() || fault.code == REFUSED);
+    Ok(!ran.is_empty() && !was_refused)
 }

@@ -197,6 +197,7 @@ impl Broker {
                         .map(|wait| seconds("retry_after_seconds", wait))
                         .transpose()?,
                     state: state.take(),
+                    is_after_effect: false,
                 };
                 self.fail(turn, caller, *lease, failure).map(done)
             }

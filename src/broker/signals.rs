@@ -44,22 +44,11 @@ impl Broker {
         Ok(Answer::Refused(Error::Parked))
     }
 
-    /// Whether waiting now would park the handler while another of its steps runs, which would then
-    /// have to be paid for again.
-    pub(super) fn would_cut_steps_off(
-        &self,
-        turn: &mut Turn,
-        waiter: Seq,
-        name: &str,
-    ) -> Result<bool> {
-        let enclosing: Vec<Seq> = self.enclosing(waiter).collect();
-        let mut running = enclosing.iter().flat_map(|parent| self.running_steps(*parent));
-        if running.all(|step| enclosing.contains(&step)) {
-            return Ok(false);
-        }
+    /// Whether a wait would be answered, and not park the message.
+    pub(super) fn has_signal(&self, turn: &mut Turn, waiter: Seq, name: &str) -> Result<bool> {
         let handler = &self.ledger[self.handler_of(waiter)];
         let id = Caller::admin_of(handler.route.namespace.clone()).key(&signal_id(handler, name));
-        Ok(self.find(turn, id)?.is_none_or(|signal| signal.ending().is_none()))
+        Ok(self.find(turn, id)?.is_some_and(|signal| signal.ending().is_some()))
     }
 
     /// Sending the same signal again succeeds, even once the message has finished.

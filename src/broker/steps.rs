@@ -13,6 +13,8 @@ use crate::message::{
 };
 use crate::stored::{Ending, Entry, Event, Phase, Rule, Term};
 
+/// The code of a step that failed for good.
+pub(super) const REFUSED: &str = "refused";
 /// Ending a step ends those within it, by recursion.
 const MOST_NESTED: usize = 32;
 
@@ -58,12 +60,21 @@ impl Broker {
                 })));
             }
             // A limit stopped one that never ran, which asking again must not get around.
-            Some(Err(fault)) if step.is_finished() || step.attempts.is_empty() => {
+            Some(Err(fault))
+                if step.is_finished()
+                    || step.attempts.is_empty()
+                    || self.was_made_good(turn, lease.seq, seq)? =>
+            {
                 return Ok(Answer::Refused(Error::Failed(fault)));
             }
             // The first answer was lost.
             None if step.phase == Phase::Leased => {}
             _ => {
+                // What a step did before it failed must be repeated, as an earlier attempt's must.
+                let handler = self.handler_of(seq);
+                self.leases
+                    .entry(handler)
+                    .and_modify(|lease| lease.has_caught_up &= step.attempts.is_empty());
                 self.emit(turn, Event::Delivered { seq, agent, pin: None });
                 self.emit(turn, Event::Acked { seq, stage: Ack::Accepted });
             }
@@ -120,7 +131,10 @@ impl Broker {
         let outcome =
             if failure.unavailable { AttemptOutcome::Unavailable } else { AttemptOutcome::Failed };
         self.record_attempt_end(turn, seq, outcome, Some(&failure.error));
-        let fault = Fault::new(outcome.to_string(), failure.error);
+        let fault = Fault::new(
+            if failure.retry { outcome.to_string() } else { REFUSED.into() },
+            failure.error,
+        );
         self.conclude_step(turn, seq, Ending::Dead, Err(fault));
     }
 

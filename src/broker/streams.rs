@@ -41,6 +41,10 @@ impl Broker {
     ) -> Result<()> {
         let seq = self.handler_of(self.held(caller, lease)?.seq);
         self.settings.check_bytes("text", text.len())?;
+        // Only a result crosses a bridge.
+        if self.ledger[seq].route.target.namespace.is_some() {
+            return Ok(());
+        }
         let stream = self.streams.by_message.entry(seq).or_default();
         self.timers.clear(stream.lapses, Timer::StreamLapses(seq));
         stream.lapses = turn.now.time + LINGER;

@@ -1,12 +1,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::Bus;
 use super::transport::{Embedded, Transport};
 use crate::disk::OsDisk;
 use crate::engine::{Link, holds_a_bus};
-use crate::message::{Caller, Result, Settings};
+use crate::message::{Caller, Error, Result, Settings};
 use crate::upkeep::read_settings;
+
+const PATIENCE: Duration = Duration::from_secs(5);
 
 type Change = Box<dyn FnOnce(&mut Settings) + Send>;
 
@@ -23,6 +26,7 @@ pub struct Builder {
     may_create: bool,
     may_join: bool,
     may_use_session: bool,
+    patience: Duration,
     token: Option<String>,
 }
 
@@ -58,6 +62,7 @@ impl Bus {
             may_create: true,
             may_join: false,
             may_use_session: true,
+            patience: Duration::ZERO,
             token: None,
         }
     }
@@ -76,9 +81,15 @@ impl Builder {
     }
 
     /// Whether to connect to the process that holds the directory, if it serves it. The default is
-    /// [`Error::Held`](crate::Error::Held).
+    /// [`Error::Held`].
     pub fn join(self, may_join: bool) -> Self {
-        Self { may_join, ..self }
+        Self { may_join, ..self }.wait(may_join)
+    }
+
+    /// Whether to wait a few seconds for a directory that is held, by a short command or by a process
+    /// that is about to serve it. The default is to wait only if [joining](Builder::join).
+    pub fn wait(self, may_wait: bool) -> Self {
+        Self { patience: if may_wait { PATIENCE } else { Duration::ZERO }, ..self }
     }
 
     /// Whether, under `tapebus work` or `tapebus replay`, to use their bus in place of the address.
@@ -94,7 +105,8 @@ impl Builder {
 
     /// Opens the bus. One process holds a directory at a time.
     pub async fn open(self) -> Result<Bus> {
-        let Self { address, changes, may_create, may_join, may_use_session, token } = self;
+        let Self { address, changes, may_create, may_join, may_use_session, patience, token } =
+            self;
         if may_use_session && let Some(bus) = remote::of_parent().await? {
             return Ok(bus);
         }
@@ -112,14 +124,30 @@ impl Builder {
         }
         let (settings, directory) =
             (Arc::new(settings), Arc::new(crate::disk::Disk::locate(&disk, "")));
-        match Link::open(Arc::new(disk), settings.clone()).await {
-            Ok(link) => {
-                let embedded =
-                    Embedded { link: Arc::new(link), caller: Arc::new(Caller::admin()), directory };
-                Ok(Bus { transport: Transport::Embedded(embedded), settings, interceptor: None })
+        let (disk, started) = (Arc::new(disk), Instant::now());
+        loop {
+            let opened = match Link::open(disk.clone(), settings.clone()).await {
+                Ok(link) => {
+                    let embedded = Embedded {
+                        link: Arc::new(link),
+                        caller: Arc::new(Caller::admin()),
+                        directory,
+                    };
+                    return Ok(Bus {
+                        transport: Transport::Embedded(embedded),
+                        settings,
+                        interceptor: None,
+                    });
+                }
+                Err(held) if may_join => remote::through_holder(held).await,
+                Err(error) => Err(error),
+            };
+            match opened {
+                Err(Error::Held { .. }) if started.elapsed() < patience => {
+                    tokio::time::sleep(PATIENCE / 200).await
+                }
+                opened => return opened,
             }
-            Err(held) if may_join => remote::through_holder(held).await,
-            Err(error) => Err(error),
         }
     }
 }

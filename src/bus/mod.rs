@@ -46,7 +46,7 @@ pub struct Bus {
 /// Sees each command of a handle before the bus does. Replay answers an agent's calls this way.
 pub trait Interceptor: Send + Sync {
     /// Answers the command, or returns `None` to pass it on, changed or not.
-    fn intercept(&self, command: &mut Command) -> Option<Result<Reply>>;
+    fn intercept(&self, command: &mut Command) -> Option<PendingReply>;
 
     /// Sees each message before the agent does, and may change it.
     fn deliver(&self, _message: &mut Message) {}
@@ -228,6 +228,17 @@ impl Bus {
         }
     }
 
+    /// Whether it reached its directory through a process that has since gone, so that opening the
+    /// directory again is the way to go on.
+    pub async fn is_orphaned(&self) -> bool {
+        self.directory().is_none()
+            && self.session_agent().is_none()
+            && matches!(
+                self.call(Command::Settings {}).await,
+                Err(Error::Closed | Error::OutcomeUnknown(_))
+            )
+    }
+
     /// Whether calls are answered from a recording.
     pub fn is_replay(&self) -> bool {
         let is_replayed_program =
@@ -262,7 +273,7 @@ impl Bus {
             message.id = fresh_id();
         }
         match self.intercept(&mut command) {
-            Some(answer) => answer.into(),
+            Some(answer) => answer,
             None => self.transport.send(command).await,
         }
     }
@@ -273,7 +284,7 @@ impl Bus {
         }
     }
 
-    fn intercept(&self, command: &mut Command) -> Option<Result<Reply>> {
+    fn intercept(&self, command: &mut Command) -> Option<PendingReply> {
         self.interceptor.as_ref()?.intercept(command)
     }
 }

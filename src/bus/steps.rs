@@ -7,7 +7,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Bus, Delivery, expect_reply};
-use crate::message::{Command, Error, Failure, Json, Key, Message, Result, Step, Streamed, kind};
+use crate::engine::PendingReply;
+use crate::message::{
+    Command, Error, Failure, Json, Key, Message, Reply, Result, Step, Streamed, kind,
+};
 
 /// The calls that an attempt has made.
 #[derive(Default)]
@@ -83,7 +86,7 @@ impl Delivery {
                 let mut unfinished = Unfinished(Some(&step));
                 let outcome = work(step.clone())
                     .await
-                    .and_then(|result| Json::new(&result).map_err(Failure::permanent));
+                    .and_then(|result| Json::new(&result).map_err(Failure::unstorable));
                 unfinished.0 = None;
                 step.end_step(outcome).await?
             }
@@ -102,12 +105,22 @@ impl Delivery {
     ) -> impl Future<Output = Result<Begun>> + use<> {
         let (call, message) = (self.name(message), message.clone());
         let begin = Command::Step { message: Box::new(message.clone()), lease: self.lease() };
-        let (answer, parent) = (self.bus().submit(begin).await, self.clone());
+        let mut beginning = Beginning { answer: None, parent: self.clone(), call };
+        beginning.answer = Some(self.bus().submit(begin).await);
         async move {
-            let Step { lease, result, .. } = expect_reply!(answer.await, Step)?;
+            let answer = beginning.answer.as_mut().expect("it was just set").await;
+            beginning.answer = None;
+            let (call, Step { lease, result, .. }) =
+                (beginning.call.take(), expect_reply!(answer, Step)?);
             let Some(lease) = lease else { return Ok(Begun::Stored(result.unwrap_or_default())) };
-            let (bus, attempt) = (parent.bus().clone(), parent.attempt());
-            Ok(Begun::Run(Delivery::new(bus, lease, attempt, message, Some((parent, call)))))
+            let parent = beginning.parent.clone();
+            Ok(Begun::Run(Delivery::new(
+                parent.bus().clone(),
+                lease,
+                parent.attempt(),
+                message,
+                Some((parent, call)),
+            )))
         }
     }
 
@@ -115,19 +128,18 @@ impl Delivery {
     pub async fn end_step(&self, outcome: Result<Json, Failure>) -> Result<Json, Failure> {
         let failure = match outcome {
             Ok(result) => match self.complete(result.clone()).await {
-                // Running it again would only have its effect again.
-                Err(refusal) if refusal.is_bad_input() => {
-                    self.abandon();
-                    return Err(Failure::permanent(format_args!(
-                        "the bus refused the step's result: {refusal}"
-                    )));
-                }
+                Err(refusal) if refusal.is_bad_input() => Failure::unstorable(refusal),
                 stored => return Ok(stored.map(|()| result)?),
             },
             Err(failure) => failure,
         };
-        // Its own failure says more than any trouble in recording that.
-        let _ = self.fail(failure.clone()).await;
+        if failure.is_after_effect {
+            // A step that fails for good is taken to have done nothing.
+            self.abandon();
+        } else {
+            // Its own failure says more than any trouble in recording that.
+            let _ = self.fail(failure.clone()).await;
+        }
         Err(failure)
     }
 
@@ -146,7 +158,8 @@ impl Delivery {
     ///
     /// If it has not come, the message is parked, holding no slot, lease or attempt, and this fails
     /// with [`Error::Parked`]. The signal, or the timeout, then starts the handler again, which gets
-    /// back here through its stored steps. After a timeout it fails with the code `timeout`.
+    /// back here through its stored steps. It waits for one signal at a time: to offer a choice, put
+    /// that in the payload. After a timeout it fails with the code `timeout`.
     pub async fn wait_for(&self, name: &str, timeout: Option<Duration>) -> Result<Json> {
         let timeout_seconds = timeout.map(|timeout| timeout.as_secs_f64());
         expect_reply!(
@@ -190,6 +203,35 @@ impl Delivery {
         if let Some((parent, call)) = &self.0.origin {
             parent.0.calls.lock().failed.extend(*call);
         }
+    }
+}
+
+/// A step whose beginning nobody waits for any more is still this call, and nobody will run it.
+struct Beginning {
+    answer: Option<PendingReply>,
+    parent: Delivery,
+    call: Option<Call>,
+}
+
+impl Drop for Beginning {
+    fn drop(&mut self) {
+        let (parent, call) = (self.parent.clone(), self.call.take());
+        parent.0.calls.lock().failed.extend(call);
+        let (Some(answer), Ok(runtime)) =
+            (self.answer.take(), tokio::runtime::Handle::try_current())
+        else {
+            return;
+        };
+        runtime.spawn(async move {
+            // An equal call made since has taken the step over.
+            let is_unclaimed =
+                || call.is_none_or(|call| parent.0.calls.lock().failed.contains(&call));
+            if let Ok(Reply::Step(Step { lease: Some(lease), .. })) = answer.await
+                && is_unclaimed()
+            {
+                parent.bus().tell(Command::Abandon { lease });
+            }
+        });
     }
 }
 

@@ -312,7 +312,9 @@ impl Delivery {
         };
         // The complaint is the step's result, so that a retry tells the model the same.
         let told = async |step| match work(step).await {
-            Err(failure) if !failure.retry => Ok(complaint(failure.error)),
+            Err(failure) if !failure.retry && !failure.is_after_effect => {
+                Ok(complaint(failure.error))
+            }
             outcome => Ok(outcome?.result),
         };
         self.step_as(tool.call_with(call.arguments.clone()), told).await

@@ -51,7 +51,9 @@ enum Named {
 #[serde(deny_unknown_fields, expecting = r#"a table such as { model = "openai/gpt-4o" }"#)]
 struct Configuration {
     model: String,
+    #[serde(alias = "base_url")]
     url: Option<String>,
+    #[serde(alias = "api_key_env")]
     key_env: Option<String>,
     stream: Option<bool>,
     max_tokens: Option<u32>,
@@ -87,6 +89,17 @@ impl Models {
     pub fn from_toml(text: &str) -> Result<Self> {
         let tables: BTreeMap<String, Configuration> = crate::message::from_toml(text)?;
         for (name, table) in &tables {
+            // It may be the key itself, so the error does not quote it.
+            if table
+                .key_env
+                .iter()
+                .flat_map(|name| name.chars())
+                .any(|letter| !matches!(letter, 'A'..='Z' | '0'..='9' | '_'))
+            {
+                return Err(Error::Invalid(format!(
+                    "{name}.key_env: expected the name of a variable, such as MY_API_KEY"
+                )));
+            }
             provider_of(&table.model)
                 .map_err(|error| error.within(format_args!("{name}.model")))?;
         }
@@ -110,7 +123,7 @@ impl Models {
                     Configuration { model: name.into(), ..Configuration::default() }
                 }
                 None if name == DEFAULT => return Err(Error::Invalid(
-                    "no model is set: give the agent one, or set TAPEBUS_MODEL to PROVIDER/MODEL"
+                    "no model is set: give the agent one, name a `default` in its registry, or with none of its own set TAPEBUS_MODEL"
                         .into(),
                 )),
                 None => {

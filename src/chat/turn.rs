@@ -9,7 +9,7 @@ pub struct Turn {
     /// Who speaks.
     pub role: Role,
     /// What is said.
-    #[serde(default, deserialize_with = "crate::message::or_default")]
+    #[serde(default, deserialize_with = "text")]
     pub content: String,
     /// The tools that the model calls.
     #[serde(
@@ -132,4 +132,24 @@ impl Turn {
 /// A string as it is, and any other value as JSON.
 pub(super) fn as_text(value: &Json) -> String {
     serde_json::from_str(value.as_str()).unwrap_or_else(|_| value.to_string())
+}
+
+/// A text, `null`, or parts that are all text.
+fn text<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected text, or parts that are all text")]
+    enum Content {
+        Text(Option<String>),
+        Parts(Vec<Part>),
+    }
+    #[derive(Deserialize)]
+    struct Part {
+        text: String,
+    }
+    Ok(match Content::deserialize(input)? {
+        Content::Text(text) => text.unwrap_or_default(),
+        Content::Parts(parts) => {
+            parts.into_iter().map(|part| part.text).collect::<Vec<_>>().join("\n")
+        }
+    })
 }

@@ -128,7 +128,12 @@ impl Client {
         let _ = self.inputs.send(Input::Call(command, None, None));
     }
 
+    /// The session with a parent lasts as long as the process, since it cannot be opened again.
     pub async fn close(&self) {
+        if self.session_agent().is_some() {
+            // Once this is answered, all that went before it has been sent.
+            return drop(self.send(Command::Settings {}).await.await);
+        }
         let (report, closed) = oneshot::channel();
         let _ = self.inputs.send(Input::Close(report));
         let _ = closed.await;

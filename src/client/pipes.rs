@@ -1,6 +1,6 @@
 //! The session that `tapebus work` and `tapebus replay` give a program on its standard input and output.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 
 use futures_util::{StreamExt, sink, stream};
@@ -37,6 +37,8 @@ pub(super) fn claim() -> Result<Option<(String, Socket)>> {
 
 /// From here on, what the program prints goes to standard error, and cannot land inside a frame.
 fn take_over() -> io::Result<(pipe::Receiver, pipe::Sender)> {
+    // It may have printed half a line, which would swallow the first frame.
+    writeln!(io::stdout())?;
     let input = pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?;
     let output = pipe::Sender::from_owned_fd(io::stdout().as_fd().try_clone_to_owned()?)?;
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;

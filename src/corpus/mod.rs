@@ -4,14 +4,17 @@ mod file;
 mod openai;
 mod record;
 mod redact;
+mod resend;
 mod values;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use file::parse_line;
 pub use file::{Reader, Writer};
-pub use openai::{Imported, import_openai_chat};
+pub use openai::{ChatImport, Imported, import_openai_chat};
 pub use record::{Filter, Recorded, record};
-pub(crate) use redact::Redactor;
+pub(crate) use redact::{MASK, Redactor, is_masked_form};
+pub use resend::{Pace, Resent, resend};
 pub use values::Values;
 
 use crate::message::{ContextChange, Fault, Json, Message, Part, present};
@@ -44,6 +47,12 @@ pub struct Exchange {
     /// Why it failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Fault>,
+    /// How long its last attempt took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+    /// Its parent's handler ran it itself, so its own calls are made only if it is run live.
+    #[serde(rename = "step", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_step: bool,
     /// The parent's last attempt did not send it, so replay does not expect it: an earlier attempt
     /// did, or the bus.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -53,7 +62,25 @@ pub struct Exchange {
 impl Exchange {
     /// A message that has not ended.
     pub fn new(message: Message) -> Self {
-        Self { message, handled_by: None, result: None, error: None, incidental: false }
+        Self {
+            message,
+            handled_by: None,
+            result: None,
+            error: None,
+            duration_ms: None,
+            is_step: false,
+            incidental: false,
+        }
+    }
+
+    /// How it ended, if it had.
+    pub fn outcome(&self) -> Option<Result<Json, Fault>> {
+        self.result.clone().map(Ok).or_else(|| self.error.clone().map(Err))
+    }
+
+    pub(crate) fn set_outcome(&mut self, outcome: Option<Result<Json, Fault>>) {
+        (self.result, self.error) =
+            (outcome.clone().and_then(Result::ok), outcome.and_then(Result::err));
     }
 }
 

@@ -1,5 +1,6 @@
 //! Turns transcripts in OpenAI's chat form into a corpus.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ const ASSISTANT: &str = "assistant";
 /// What [`import_openai_chat`] wrote.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Imported {
-    /// Transcripts read.
+    /// Transcripts taken.
     pub conversations: u64,
     /// Answered user turns.
     pub cases: u64,
@@ -59,54 +60,115 @@ struct Function {
     arguments: Json,
 }
 
-/// Makes each answered user turn a case handled by `assistant`, and each tool call its child.
+/// Where the transcripts are in the input, which to take, and how to tag their cases.
 ///
-/// `messages_at` is a JSONPath to each transcript's array of messages. Without it, a transcript is
-/// such an array or an object with `messages`, and the input is one transcript, a line for each,
-/// or an array of them.
+/// A transcript's *record* is the object that holds its array of messages, or else that array.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ChatImport {
+    /// A JSONPath to each transcript's array of messages. Without it, a transcript is such an array
+    /// or an object with `messages`, and the input is one transcript, a line for each, or an array
+    /// of them.
+    pub messages_at: Option<String>,
+    /// A JSONPath filter that a record must pass, such as `@.reward == 1`.
+    pub only: Option<String>,
+    /// Tags, each with a JSONPath to its value in the record.
+    pub tags: Vec<(String, String)>,
+}
+
+/// A transcript, and its record.
+type Found = (Json, Json);
+
+fn path(text: &str) -> Result<JsonPath> {
+    JsonPath::parse(text).map_err(|error| Error::Invalid(format!("the JSONPath {text:?}: {error}")))
+}
+
+/// [`ChatImport::run`], taking every transcript.
 pub fn import_openai_chat(
     input: impl Read + Send + 'static,
     messages_at: Option<&str>,
     out: &mut Writer,
 ) -> Result<Imported> {
-    let path = messages_at.map(|text| {
-        JsonPath::parse(text)
-            .map_err(|error| Error::Invalid(format!("the JSONPath {text:?}: {error}")))
-    });
-    let (path, mut imported) = (path.transpose()?, Imported::default());
-    for document in Values::new(input, u64::MAX).whole_arrays() {
-        let (line, document) = document?;
-        let mut import = || {
-            let transcripts = match &path {
-                Some(path) => select(&document, path)?,
-                None => discover(document.clone())?,
-            };
-            transcripts.iter().try_for_each(|transcript| {
-                imported.conversations += 1;
-                let number = imported.conversations;
-                import_transcript(transcript, &mut imported, out)
-                    .map_err(|error| error.within(format_args!("transcript {number}")))
-            })
-        };
-        import().map_err(|error| error.within(format_args!("line {line}")))?;
-    }
-    match (imported.conversations, imported.cases) {
-        (0, _) => {
-            Err(Error::Invalid("the input holds no transcript where one was looked for".into()))
+    ChatImport { messages_at: messages_at.map(Into::into), ..ChatImport::default() }.run(input, out)
+}
+
+impl ChatImport {
+    /// Makes each answered user turn a case handled by `assistant`, and each tool call its child.
+    pub fn run(&self, input: impl Read + Send + 'static, out: &mut Writer) -> Result<Imported> {
+        let messages_at = self.messages_at.as_deref().map(path).transpose()?;
+        // In a filter of a list of one, `$` would be the list, which nobody means.
+        let only = self.only.as_ref().map(|filter| match filter.trim_start().starts_with('$') {
+            true => Err(Error::Invalid(format!(
+                "the filter {filter:?} must speak of the record as @, as in '@.reward == 1'"
+            ))),
+            false => path(&format!("$[?{filter}]")),
+        });
+        let tags: Vec<(&String, JsonPath)> =
+            self.tags.iter().map(|(name, text)| Ok((name, path(text)?))).collect::<Result<_>>()?;
+        let (only, mut imported, mut number, mut tagged) =
+            (only.transpose()?, Imported::default(), 0, BTreeSet::new());
+        for document in Values::new(input, u64::MAX).whole_arrays() {
+            let (line, document) = document?;
+            let found = messages_at
+                .as_ref()
+                .map_or_else(|| discover(&document), |path| select(&document, path));
+            for (transcript, record) in
+                found.map_err(|error| error.within(format_args!("line {line}")))?
+            {
+                // Those passed over count too, so that a filter changes no case's id.
+                number += 1;
+                let mut import = || {
+                    let record = Value::Array(vec![if only.is_some() || !tags.is_empty() {
+                        record.parse()?
+                    } else {
+                        Value::Null
+                    }]);
+                    if only.as_ref().is_some_and(|only| only.query(&record).is_empty()) {
+                        return Ok(());
+                    }
+                    let text = |value: &Value| {
+                        value.as_str().map_or_else(|| value.to_string(), Into::into)
+                    };
+                    let tags = tags.iter().filter_map(|(name, path)| {
+                        Some(((*name).clone(), text(path.query(&record[0]).first()?)))
+                    });
+                    let tags: BTreeMap<String, String> = tags.collect();
+                    tagged.extend(tags.keys().cloned());
+                    import_transcript(&transcript, number, &tags, &mut imported, out)
+                };
+                import().map_err(|error| {
+                    error.within(format_args!("line {line}: transcript {number}"))
+                })?;
+            }
         }
-        (_, 0) => Err(Error::Invalid("no transcript has a user turn that was answered".into())),
-        _ => Ok(imported),
+        Err(Error::Invalid(
+            match (
+                number,
+                imported.conversations,
+                imported.cases,
+                self.tags.iter().find(|(name, _)| !tagged.contains(name)),
+            ) {
+                (0, ..) => "the input holds no transcript where one was looked for".into(),
+                (_, 0, ..) => format!("none of the {number} transcripts passes the filter"),
+                (_, _, 0, _) => "no transcript has a user turn that was answered".into(),
+                (.., Some((name, path))) => {
+                    format!("no record has anything at {path:?} for the tag {name:?}")
+                }
+                _ => return Ok(imported),
+            },
+        ))
     }
 }
 
-fn discover(document: Json) -> Result<Vec<Json>> {
-    match document.items() {
-        Some(items) if items.first().is_none_or(|first| first.member("role").is_some()) => {
-            Ok(vec![document])
-        }
-        Some(items) => items.into_iter().map(messages_of).collect(),
-        None => Ok(vec![messages_of(document)?]),
-    }
+fn discover(document: &Json) -> Result<Vec<Found>> {
+    let records = document
+        .items()
+        .filter(|items| items.first().is_some_and(|first| first.member("role").is_none()));
+    records
+        .unwrap_or_else(|| vec![document.clone()])
+        .into_iter()
+        .map(|record| Ok((messages_of(record.clone())?, record)))
+        .collect()
 }
 
 fn messages_of(transcript: Json) -> Result<Json> {
@@ -116,37 +178,51 @@ fn messages_of(transcript: Json) -> Result<Json> {
 }
 
 /// The path finds the places in a parsed copy, and the text is then taken from the original.
-fn select(document: &Json, path: &JsonPath) -> Result<Vec<Json>> {
+fn select(document: &Json, path: &JsonPath) -> Result<Vec<Found>> {
     let parsed: Value = document.parse()?;
     let located = path.query_located(&parsed);
     let places: Vec<Vec<&PathElement>> =
         located.locations().map(|location| location.iter().collect()).collect();
     let mut found = Vec::new();
-    descend(document, &places.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut found);
+    descend(document, None, &places.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut found);
     Ok(found)
 }
 
-fn descend(value: &Json, places: &[&[&PathElement]], found: &mut Vec<Json>) {
+fn descend(
+    value: &Json,
+    holder: Option<&Json>,
+    places: &[&[&PathElement]],
+    found: &mut Vec<Found>,
+) {
     let items = value.items().unwrap_or_default();
     for group in places.chunk_by(|a, b| a.first() == b.first()) {
         let child = match group[0].first() {
             None => {
-                found.push(value.clone());
+                found.push((value.clone(), holder.unwrap_or(value).clone()));
                 continue;
             }
             Some(PathElement::Index(index)) => items.get(*index).cloned(),
             Some(PathElement::Name(name)) => value.member(name),
         };
         let rest: Vec<_> = group.iter().map(|place| &place[1..]).collect();
-        child.into_iter().for_each(|child| descend(&child, &rest, found));
+        child
+            .into_iter()
+            .for_each(|child| descend(&child, value.is_object().then_some(value), &rest, found));
     }
 }
 
-fn import_transcript(transcript: &Json, imported: &mut Imported, out: &mut Writer) -> Result<()> {
+fn import_transcript(
+    transcript: &Json,
+    number: u64,
+    tags: &BTreeMap<String, String>,
+    imported: &mut Imported,
+    out: &mut Writer,
+) -> Result<()> {
+    imported.conversations += 1;
     let (turns, texts): (Vec<Turn>, Vec<Json>) = (transcript.parse()?, transcript.parse()?);
     // The digest keeps the ids of two imported files apart when they are replayed together.
     let digest = Key::of(&[&transcript.canonical()]).halves().0 >> 32;
-    let conversation_id = format!("chat-{}-{digest:08x}", imported.conversations);
+    let conversation_id = format!("chat-{number}-{digest:08x}");
     let prompt_end = turns
         .iter()
         .position(|turn| !matches!(turn.role, Role::System | Role::Developer))
@@ -176,7 +252,7 @@ fn import_transcript(transcript: &Json, imported: &mut Imported, out: &mut Write
 
         let mut case = Message::new(Target::agent(ASSISTANT), texts[start].clone())
             .with_id(format!("{conversation_id}/turn-{version}"));
-        case.source = Some("user".into());
+        (case.source, case.tags) = (Some("user".into()), tags.clone());
         case.trace_id = Some(conversation_id.clone());
         case.context_ref = Some(ContextRef {
             conversation_id: conversation_id.clone(),

@@ -17,6 +17,10 @@ use crate::message::{
 pub struct Filter {
     /// Of this trace.
     pub trace_id: Option<String>,
+    /// Sent in this scope.
+    pub scope_id: Option<String>,
+    /// Of this type.
+    pub kind: Option<String>,
     /// Last handled by this agent.
     pub agent: Option<String>,
     /// With all of these tags.
@@ -38,10 +42,12 @@ impl Filter {
                 .agent
                 .as_ref()
                 .is_none_or(|agent| attempts.last().is_some_and(|attempt| attempt.agent == *agent))
+            && self.scope_id.as_ref().is_none_or(|scope| message.scope_id.as_ref() == Some(scope))
+            && self.kind.as_ref().is_none_or(|kind| message.kind == **kind)
             && self.tags.iter().all(|(name, value)| message.tags.get(name) == Some(value))
             && self.since.is_none_or(|since| message.created_at >= Some(since))
             && self.until.is_none_or(|until| message.created_at < Some(until))
-            && (!self.dead || *state == State::Dead)
+            && (!self.dead || (*state == State::Dead && !report.is_step))
     }
 }
 
@@ -93,6 +99,13 @@ impl Recorder<'_> {
                 callers.iter().position(|caller| Some(caller) == report.message.parent_id.as_ref());
             let was_called = parent.map(|place| callers.remove(place)).is_some();
             self.write_case(&report, was_called).await?;
+        }
+        if let Some(attempt) =
+            report.attempts.last().filter(|_| report.is_step && (is_taken || !callers.is_empty()))
+        {
+            attempt.calls.iter().for_each(|call| {
+                self.callers.entry(*call).or_default().push(report.message.id.clone())
+            });
         }
         callers.into_iter().try_for_each(|caller| self.write_call(&report, caller))
     }
@@ -185,6 +198,10 @@ fn exchange_of(report: &Report) -> Exchange {
     Exchange {
         result: report.result.clone(),
         error: report.error.clone(),
+        duration_ms: report.attempts.last().and_then(|attempt| {
+            attempt.ended_at?.duration_since(attempt.delivered_at).as_millis().try_into().ok()
+        }),
+        is_step: report.is_step,
         ..Exchange::new(report.message.clone())
     }
 }

@@ -1,10 +1,11 @@
 //! Keeps credentials out of corpora, which people commit.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use regex::{Captures, Regex};
 
-use crate::message::{Json, Key};
+use super::{ContextLine, Line};
+use crate::message::{ContextChange, Error, Json, Key, Message, Result};
 
 /// Each alternative's one group is the secret. They match in JSON text, and none can take in a
 /// quote or a backslash, so what is left is still JSON.
@@ -35,33 +36,192 @@ static CREDENTIALS: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 const PLACEHOLDER: &str = "<redacted:";
+/// Starts the placeholder for what a user's own pattern matched.
+pub(crate) const MASK: &str = "<masked:";
+
+/// A placeholder of either kind.
+static PLACED: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("<(?:masked|redacted):[0-9a-f]+>").expect("the pattern is valid"));
+/// A string in JSON text.
+static STRING: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*""#).expect("the pattern is valid"));
+
+/// It is short, so that it tells secrets apart without giving one away to a search.
+fn placeholder(start: &str, secret: &str) -> String {
+    format!("{start}{:04x}>", Key::of(&[secret]).group() >> 48)
+}
+
+/// Whether `recorded` is `actual` with some of it masked, by patterns that need not be known.
+pub(crate) fn is_masked_form(recorded: &str, actual: &str) -> bool {
+    let Some((before, rest)) = recorded.split_once(MASK) else { return recorded == actual };
+    let (Some(actual), Some((digest, after))) = (actual.strip_prefix(before), rest.split_once('>'))
+    else {
+        return false;
+    };
+    let mask = format!("{MASK}{digest}>");
+    let next = after.split(MASK).next().unwrap_or_default();
+    let mut secrets = actual
+        .char_indices()
+        .map(|(at, letter)| actual.split_at(at + letter.len_utf8()))
+        .take(1024);
+    secrets.any(|(secret, rest)| {
+        rest.starts_with(next)
+            && (secret == mask || placeholder(MASK, secret) == mask)
+            && is_masked_form(after, rest)
+    })
+}
 
 /// Replaces each credential with a placeholder that depends on the credential alone. So equal
 /// secrets stay equal, and an agent that sends the real one still matches its recording.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Redactor {
+    own: Arc<[Regex]>,
     replaced: u64,
 }
 
 impl Redactor {
+    pub fn with(patterns: &[String]) -> Result<Self> {
+        // The pattern may be the secret itself, so the error does not quote it.
+        let compiled = |(place, pattern): (usize, &String)| match Regex::new(pattern) {
+            Ok(regex) if !regex.is_match("") => Ok(regex),
+            _ => Err(Error::Invalid(format!(
+                "redact: pattern {} is no regular expression, or matches empty text",
+                place + 1
+            ))),
+        };
+        Ok(Self {
+            own: patterns.iter().enumerate().map(compiled).collect::<Result<_>>()?,
+            replaced: 0,
+        })
+    }
+
     pub fn redact(&mut self, json: &Json) -> Json {
+        let masked = self.mask(json);
+        self.redact_credentials(&masked)
+    }
+
+    /// The user's patterns see only what users wrote, since they could match anything, a date included.
+    pub fn mask_line(&mut self, line: &mut Line) {
+        match line {
+            _ if self.own.is_empty() => {}
+            Line::Context(ContextLine {
+                conversation_id,
+                change: ContextChange::State(json) | ContextChange::Append(json),
+                ..
+            }) => {
+                self.mask_id(conversation_id);
+                *json = self.mask(json);
+            }
+            Line::Artifact(part) => {
+                self.mask_id(&mut part.artifact.reference);
+                if let Ok(text) = str::from_utf8(&part.data.0) {
+                    part.data.0 = self.mask_text(text).into();
+                }
+            }
+            Line::Message(exchange) => {
+                let Message {
+                    id,
+                    parent_id,
+                    trace_id,
+                    order_key,
+                    source,
+                    scope_id,
+                    after,
+                    context_ref,
+                    attachments,
+                    outcomes,
+                    tags,
+                    meta,
+                    payload,
+                    ..
+                } = &mut exchange.message;
+                let conversation =
+                    context_ref.iter_mut().map(|context| &mut context.conversation_id);
+                let ids = [parent_id, trace_id, order_key, source, scope_id]
+                    .into_iter()
+                    .flatten()
+                    .chain([id])
+                    .chain(after)
+                    .chain(conversation);
+                ids.chain(attachments.iter_mut().map(|it| &mut it.reference))
+                    .for_each(|id| self.mask_id(id));
+                let (mut values, mut faults) = (
+                    vec![meta.as_mut(), Some(payload), exchange.result.as_mut()],
+                    vec![exchange.error.as_mut()],
+                );
+                for outcome in outcomes {
+                    self.mask_id(&mut outcome.id);
+                    values.push(outcome.result.as_mut());
+                    faults.push(outcome.error.as_mut());
+                }
+                values.into_iter().flatten().for_each(|json| *json = self.mask(json));
+                let errors = faults.into_iter().flatten().map(|fault| &mut fault.message);
+                errors.chain(tags.values_mut()).for_each(|text| *text = self.mask_text(text));
+            }
+        }
+    }
+
+    /// Ids must stay apart, which the short placeholders alone would not ensure.
+    fn mask_id(&mut self, id: &mut String) {
+        let masked = self.mask_text(id);
+        if masked != *id {
+            *id = format!("{masked}-{:012x}", Key::of(&[id]).group() << 16 >> 16);
+        }
+    }
+
+    fn mask(&mut self, json: &Json) -> Json {
+        if self.own.is_empty() {
+            return json.clone();
+        }
+        Json::from_stored(&STRING.replace_all(json.as_str(), |string: &Captures| {
+            let text: Option<String> = serde_json::from_str(&string[0]).ok();
+            let masked =
+                text.and_then(|text| Some(self.mask_text(&text)).filter(|masked| *masked != text));
+            masked.map_or_else(|| string[0].to_owned(), |masked| Json::of(&masked).to_string())
+        }))
+    }
+
+    fn mask_text(&mut self, text: &str) -> String {
+        self.own.iter().fold(text.to_owned(), |text, pattern| {
+            let replace = |found: &Captures| {
+                let whole = found.get_match();
+                let secret = found.get(1).unwrap_or(whole);
+                // A pattern such as `\d+` would otherwise eat into the placeholders.
+                if PLACED
+                    .find_iter(&text)
+                    .any(|placed| placed.start() < secret.end() && secret.start() < placed.end())
+                {
+                    return whole.as_str().to_owned();
+                }
+                self.replaced += 1;
+                [
+                    &text[whole.start()..secret.start()],
+                    &placeholder(MASK, secret.as_str()),
+                    &text[secret.end()..whole.end()],
+                ]
+                .concat()
+            };
+            pattern.replace_all(&text, replace).into_owned()
+        })
+    }
+
+    pub fn redact_credentials(&mut self, json: &Json) -> Json {
         let redacted = CREDENTIALS.replace_all(json.as_str(), |found: &Captures| {
             let (whole, secret) = (
                 found.get_match(),
                 found.iter().skip(1).flatten().next().expect("each has a group"),
             );
-            if secret.as_str().contains(PLACEHOLDER) {
+            if [PLACEHOLDER, MASK].iter().any(|start| secret.as_str().contains(start)) {
                 return whole.as_str().to_owned();
             }
             self.replaced += 1;
             let text = json.as_str();
-            // Short, so that it tells secrets apart without confirming a guess at one.
-            let digest = Key::of(&[secret.as_str()]).halves().0 >> 48;
-            format!(
-                "{}{PLACEHOLDER}{digest:04x}>{}",
+            [
                 &text[whole.start()..secret.start()],
-                &text[secret.end()..whole.end()]
-            )
+                &placeholder(PLACEHOLDER, secret.as_str()),
+                &text[secret.end()..whole.end()],
+            ]
+            .concat()
         });
         match redacted {
             std::borrow::Cow::Borrowed(_) => json.clone(),

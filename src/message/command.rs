@@ -347,18 +347,35 @@ pub struct Failure {
     pub retry_after: Option<Duration>,
     /// The agent's state, for the dead letter.
     pub state: Option<Json>,
+    /// Whether the work was done, and only its result could not be kept.
+    pub(crate) is_after_effect: bool,
 }
 
 impl Failure {
     /// A failure that is retried.
     pub fn new(error: impl Display) -> Self {
         let error = error.to_string();
-        Self { error, retry: true, unavailable: false, retry_after: None, state: None }
+        Self {
+            error,
+            retry: true,
+            unavailable: false,
+            retry_after: None,
+            state: None,
+            is_after_effect: false,
+        }
     }
 
     /// A failure that no retry would mend.
     pub fn permanent(error: impl Display) -> Self {
         Self { retry: false, ..Self::new(error) }
+    }
+
+    /// The work was done, but its result cannot be stored. Doing it again would only repeat its effect.
+    pub fn unstorable(cause: impl Display) -> Self {
+        Self {
+            is_after_effect: true,
+            ..Self::permanent(format_args!("the result cannot be stored: {cause}"))
+        }
     }
 
     /// An outage, such as no connection, a 429 or a 5xx.

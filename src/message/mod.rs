@@ -26,7 +26,7 @@ pub use error::{Damage, Error, Fault, Result};
 pub(crate) use ids::{Caller, Key, Name, SessionId};
 pub use ids::{LeaseId, Seq};
 pub use json::Json;
-pub(crate) use parse::{from_json, from_toml, nearest, or_default, present};
+pub(crate) use parse::{from_json, from_toml, nearest, one_or_many, or_default, present};
 pub use policy::{Bridge, Capability, Limit};
 pub use registration::{Location, Registration};
 pub use report::{

@@ -1,66 +1,126 @@
 //! Replays recorded messages to a new version of an agent, and compares what it does.
+//!
+//! ```no_run
+//! # fn writer() -> tapebus::Agent { unimplemented!() }
+//! #[tokio::test]
+//! async fn the_writer_does_what_it_did() -> tapebus::Result<()> {
+//!     let replay = tapebus::replay::Replay::new("writer").corpus("tests/writer.jsonl")?;
+//!     replay.run(writer()).await?.assert_passed();
+//!     Ok(())
+//! }
+//! ```
+#![allow(clippy::test_attr_in_doctest, reason = "the example is how to write a test")]
 
-mod cases;
+mod accept;
 mod diff;
+mod html;
+mod judge;
+mod junit;
+mod place;
+mod player;
+mod policy;
+mod propose;
+mod renaming;
+mod rules;
+mod shelf;
+mod take;
 mod tape;
+mod verdict;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Serialize;
+use wildmatch::WildMatch;
 
+pub use accept::Change;
 pub use diff::Difference;
+pub use html::HtmlReport;
+pub use junit::JunitReport;
+pub use propose::Proposal;
+pub use rules::Rules;
+pub use verdict::{CaseResult, Cost, Verdict, excerpt};
 
-use self::cases::Cases;
-use self::diff::Rules;
-use self::tape::Tape;
-use crate::agent::{Agent, Until};
+use self::player::{Session, by_case};
+use self::policy::Policy;
+use self::propose::Noise;
+use self::shelf::{Choice, Shelf};
+use self::tape::Options;
+use crate::agent::Agent;
 use crate::bus::Bus;
-use crate::corpus::Reader;
-use crate::message::{Command, ContextChange, ContextWrite, Error, Json, Registration, Result};
-use crate::session::{ChildAgent, Program};
+use crate::message::{Error, Result};
+use crate::session::Program;
 
 /// What a program needs in order to start at all. None of these holds a credential.
 const BASIC_VARIABLES: [&str; 7] =
     ["PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "VIRTUAL_ENV"];
+const MOST_CONCURRENCY: u32 = 4096;
 
-/// A replay of all that one agent handled.
+type Listener = Box<dyn FnMut(CaseResult, Progress) -> Result<()> + Send>;
+
+/// A replay of all that an agent handled.
 ///
 /// Each such message is a *case*. It is delivered through a real, throwaway bus, and the agent's own
 /// calls are answered from the tape, so that none of them reaches anything real.
 pub struct Replay {
-    cases: Cases,
+    corpora: Vec<PathBuf>,
+    choice: Choice,
     rules: Rules,
+    live: Vec<String>,
+    others: Vec<Player>,
+    options: Options,
     concurrency: u32,
-    timeout: Duration,
+    runs: u32,
+    pass_rate: f64,
+    keeps_changes: bool,
+    listener: Option<Listener>,
 }
 
-/// How a replay went.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Verdict {
-    /// How many cases ran.
-    pub cases: usize,
-    /// How many showed no difference.
-    pub passed: usize,
-    /// How many showed some.
-    pub failed: usize,
-    /// Each case, in the order of the corpus.
-    pub results: Vec<CaseResult>,
+/// How far a replay has got, in cases that no other leads to.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    /// How many have ended.
+    pub done: usize,
+    /// How many there are.
+    pub total: usize,
 }
 
-/// How one case went.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct CaseResult {
-    /// The message's id.
-    pub id: String,
-    /// Whether it showed no difference.
-    pub passed: bool,
-    /// Where the new version departs from the recording.
-    pub differences: Vec<Difference>,
+/// The new version of an agent: an [`Agent`] in this process, or a program.
+pub struct Player(Plays);
+
+enum Plays {
+    Agent(Box<Agent>),
+    Program(Program),
+    Exec(Program),
+}
+
+impl From<Agent> for Player {
+    fn from(agent: Agent) -> Self {
+        Self(Plays::Agent(Box::new(agent)))
+    }
+}
+
+impl Player {
+    /// A program that speaks the session protocol, as every one built on the harness does.
+    ///
+    /// Its other calls cannot be intercepted, so it gets no credentials: only a minimal environment,
+    /// `variables`, and `TAPEBUS_REPLAY=1`.
+    pub fn program(program: Program, variables: Vec<(OsString, OsString)>) -> Self {
+        Self(Plays::Program(confined(program, variables)))
+    }
+
+    /// As [`Player::program`], for a program that is run once for each message.
+    pub fn exec(program: Program, variables: Vec<(OsString, OsString)>) -> Self {
+        Self(Plays::Exec(confined(program, variables)))
+    }
+}
+
+fn confined(program: Program, variables: Vec<(OsString, OsString)>) -> Program {
+    let basic =
+        BASIC_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?)));
+    program.only_environment(basic.chain(variables).chain([("TAPEBUS_REPLAY".into(), "1".into())]))
 }
 
 impl Replay {
@@ -70,151 +130,261 @@ impl Replay {
     /// A replay of the messages that `agent` handled, with no corpus yet.
     pub fn new(agent: impl Into<String>) -> Self {
         Self {
-            cases: Cases::new(agent.into()),
+            corpora: Vec::new(),
+            choice: Choice { agents: vec![agent.into()], ..Choice::default() },
             rules: Rules::default(),
+            live: Vec::new(),
+            others: Vec::new(),
+            options: Options {
+                answers_nearest: false,
+                judge: None,
+                live_bus: None,
+                timeout: Self::DEFAULT_TIMEOUT,
+            },
             concurrency: 1,
-            timeout: Self::DEFAULT_TIMEOUT,
+            runs: 1,
+            pass_rate: 1.0,
+            keeps_changes: false,
+            listener: None,
         }
     }
 
-    /// Adds a corpus file's cases.
+    /// Adds a corpus file's cases, under the rules [beside](Rules::beside) it.
     pub fn corpus(mut self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        self.cases.load(Reader::open(path)?).map_err(|error| error.within(path.display()))?;
+        path.metadata()
+            .map_err(|error| Error::io(format_args!("open {}", path.display()), error))?;
+        self.corpora.push(path.into());
         Ok(self)
     }
 
-    /// Leaves out of the comparison all that a JSONPath selects in the document
-    /// `{"result" or "error", "sent": [{"type", "target", "payload"}]}`.
-    pub fn ignore(mut self, path: &str) -> Result<Self> {
-        self.rules.ignore(path)?;
+    /// Replays another agent with it. Where one called the other, the new versions now do, and each
+    /// is held to its own recording.
+    pub fn with(mut self, agent: impl Into<String>, player: impl Into<Player>) -> Self {
+        self.choice.agents.push(agent.into());
+        self.others.push(player.into());
+        self
+    }
+
+    /// Adds rules, for every corpus.
+    pub fn rules(mut self, rules: Rules) -> Result<Self> {
+        Policy::new(&rules, &[])?;
+        self.rules = self.rules.and(rules);
         Ok(self)
     }
 
-    /// Sets how many cases the agent gets at once. The default is one.
+    /// Adds a rule that leaves a path out.
+    pub fn ignore(self, path: &str) -> Result<Self> {
+        self.rules(Rules { ignore: vec![path.into()], ..Rules::default() })
+    }
+
+    /// Has a shell command decide the differences at the [judged](Rules::judged) paths, or with none
+    /// at `$.result`. It reads `{"message", "path", "expected", "actual"}`, and ends with 0 to let
+    /// one pass, or prints why not and ends with 1.
+    pub fn judge(mut self, command: impl Into<String>) -> Self {
+        self.options.judge = Some(command.into());
+        self
+    }
+
+    /// Lets calls to a [target](Rules) run for real, and not count. Every model call's is `model`.
+    pub fn live(mut self, target: impl Into<String>) -> Self {
+        self.live.push(target.into());
+        self
+    }
+
+    /// Says where the live calls go that the agent does not run itself.
+    pub fn live_bus(mut self, bus: Bus) -> Self {
+        self.options.live_bus = Some(bus);
+        self
+    }
+
+    /// Gives a changed call the answer of the nearest recorded one. It is still a difference.
+    pub fn nearest(mut self) -> Self {
+        self.options.answers_nearest = true;
+        self
+    }
+
+    /// Takes only the cases with this id, in which `*` stands for any text, or with another so given.
+    pub fn case(mut self, id: &str) -> Self {
+        self.choice.ids.push(WildMatch::new(id));
+        self
+    }
+
+    /// Takes only the cases with this tag.
+    pub fn tag(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.choice.tags.push((name.into(), value.into()));
+        self
+    }
+
+    /// Takes only the cases of this trace.
+    pub fn trace(mut self, trace_id: impl Into<String>) -> Self {
+        self.choice.trace = Some(trace_id.into());
+        self
+    }
+
+    /// Takes only this message and those after it in its trace.
+    pub fn from_message(mut self, id: impl Into<String>) -> Self {
+        self.choice.from = Some(id.into());
+        self
+    }
+
+    /// Sets how many cases run at once. The default is one.
     pub fn concurrency(self, concurrency: u32) -> Self {
         Self { concurrency, ..self }
     }
 
     /// Sets the time that a case may take.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.options.timeout = timeout;
+        self
     }
 
-    /// Replays to an agent in this process.
-    pub async fn run(self, agent: Agent) -> Result<Verdict> {
-        self.run_with(|bus, registration| {
-            agent.registered_as(registration).run_until(bus, Until::DRAINED)
-        })
-        .await
+    /// Runs each case several times. It passes if at least this share of its runs does.
+    pub fn repeat(self, runs: u32, pass_rate: f64) -> Self {
+        Self { runs, pass_rate, ..self }
     }
 
-    /// Replays to a program that speaks the session protocol.
-    ///
-    /// Its other calls cannot be intercepted, so it gets no credentials: only a minimal environment,
-    /// `variables`, and `TAPEBUS_REPLAY=1`.
-    pub async fn run_program(
+    /// Hands each result over as it comes, in order, and keeps none. So memory does not grow with them.
+    pub fn each(
         self,
-        program: Program,
-        variables: Vec<(OsString, OsString)>,
-    ) -> Result<Verdict> {
-        let program = confined(program, variables);
-        self.run_with(|bus, registration| {
-            ChildAgent::new(registration, program).run_until(bus, Until::DRAINED)
-        })
-        .await
+        listener: impl FnMut(CaseResult, Progress) -> Result<()> + Send + 'static,
+    ) -> Self {
+        Self { listener: Some(Box::new(listener)), ..self }
     }
 
-    /// As [`Replay::run_program`], for a program that is run once for each message.
-    pub async fn run_exec(
-        self,
-        program: Program,
-        variables: Vec<(OsString, OsString)>,
-    ) -> Result<Verdict> {
-        let program = confined(program, variables);
-        self.run_with(|bus, registration| {
-            ChildAgent::new(registration, program).exec_until(bus, Until::DRAINED)
-        })
-        .await
+    /// Keeps the [changes](Verdict::changes), for [`Verdict::accept`].
+    pub fn for_accepting(self) -> Self {
+        Self { keeps_changes: true, ..self }
     }
 
-    async fn run_with<F: Future<Output = Result<()>>>(
-        self,
-        drain: impl FnOnce(Bus, Registration) -> F,
-    ) -> Result<Verdict> {
-        self.cases.require_some()?;
-        let scratch = tempfile::Builder::new().prefix("tapebus-replay-").tempdir();
-        let scratch = scratch.map_err(|error| Error::io("make a scratch directory", error))?;
-        // The corpus may come from a bus with higher limits than the defaults.
-        let bus = Bus::builder(scratch.path())
-            .session(false)
-            .configure(|settings| settings.lift_limits())
-            .open()
-            .await?;
-        let mut registration = Registration::new(self.cases.agent()).concurrency(self.concurrency);
-        (registration.max_retries, registration.ttl_seconds) =
-            (Some(0), Some(self.timeout.as_secs_f64()));
-        self.write_contexts(&bus).await?;
-        let mut seqs = Vec::new();
-        for batch in self.cases.all().chunks(1024) {
-            let published = bus
-                .publish_all(batch.iter().map(|case| case.stand_in(self.cases.agent())).collect())
-                .await?;
-            if let Some(error) = published.refused {
-                return Err(error.within(format_args!(
-                    "case {:?}",
-                    batch[published.receipts.len()].message.id
-                )));
+    /// The ids of the cases that no other leads to, without running any.
+    pub fn case_ids(&self) -> Result<Vec<String>> {
+        let ids = |shelf: &Arc<Shelf>| {
+            shelf.roots.iter().map(|line| Ok(shelf.exchange(*line)?.message.id)).collect::<Vec<_>>()
+        };
+        self.load()?.iter().flat_map(ids).collect()
+    }
+
+    /// Replays to the new version.
+    pub async fn run(mut self, player: impl Into<Player>) -> Result<Verdict> {
+        let (mut listener, pass_rate, keeps_changes) =
+            (self.listener.take(), self.pass_rate, self.keeps_changes);
+        let session = self.session(player.into())?;
+        let (shelves, mut verdict) = (session.shelves.clone(), Verdict::default());
+        let mut progress =
+            Progress { done: 0, total: shelves.iter().map(|shelf| shelf.roots.len()).sum() };
+        let take = |runs: Vec<Vec<tape::Played>>| {
+            let results: Vec<CaseResult> =
+                by_case(&runs).iter().map(|runs| CaseResult::of(runs, pass_rate)).collect();
+            if keeps_changes
+                && results.iter().any(|result| !result.passed || result.cost.live_calls > 0)
+            {
+                let differs = |family: &&Vec<tape::Played>| {
+                    family.iter().any(|played| !played.differences.is_empty())
+                };
+                let family = runs.iter().find(differs).unwrap_or(&runs[0]);
+                verdict.changes.push(Change::of(
+                    family,
+                    family.iter().map(|played| CaseResult::of(&[played], 1.0)).collect(),
+                ));
             }
-            seqs.extend(published.receipts.iter().map(|receipt| receipt.seq));
-        }
-        let (cases, artifacts) = self.cases.into_parts();
-        let tape =
-            Arc::new(Tape::new(seqs.into_iter().zip(cases).collect(), artifacts, self.rules));
-        drain(bus.intercepted(tape.clone()), registration).await?;
-
-        let (mut results, mut scan) = (Vec::new(), bus.scan(Default::default()));
-        while let Some(report) = scan.next().await? {
-            let differences = tape.judge(&report);
-            results.push(CaseResult {
-                id: report.message.id,
-                passed: differences.is_empty(),
-                differences,
-            });
-        }
-        bus.close().await?;
-        let passed = results.iter().filter(|result| result.passed).count();
-        Ok(Verdict { cases: results.len(), passed, failed: results.len() - passed, results })
-    }
-
-    async fn write_contexts(&self, bus: &Bus) -> Result<()> {
-        let mut writes = Vec::new();
-        for (conversation_id, versions) in self.cases.pinned_contexts()? {
-            let mut last: Option<(u64, &Json)> = None;
-            for (version, state) in &versions {
-                let addition = last
-                    .filter(|(last, _)| last + 1 == *version)
-                    .and_then(|(_, last)| ContextChange::addition(last, state));
-                let write = Command::WriteContext(ContextWrite {
-                    conversation_id: conversation_id.clone(),
-                    expected_version: last.map_or(0, |(version, _)| version),
-                    change: addition.unwrap_or_else(|| ContextChange::State(state.clone())),
-                    as_version: Some(*version),
-                    id: None,
-                });
-                writes.push(bus.submit(write).await);
-                last = Some((*version, state));
+            progress.done += 1;
+            for result in results {
+                verdict.cases += 1;
+                verdict.cost += result.cost;
+                *if result.passed { &mut verdict.passed } else { &mut verdict.failed } += 1;
+                match &mut listener {
+                    Some(listener) => listener(result, progress)?,
+                    None => verdict.results.push(result),
+                }
             }
-        }
-        for write in writes {
-            write.await?;
-        }
-        Ok(())
+            Ok(())
+        };
+        session.play(take).await?;
+        let mut rules: BTreeMap<&str, bool> = BTreeMap::new();
+        shelves
+            .iter()
+            .flat_map(|shelf| shelf.policy.report())
+            .for_each(|(rule, has_matched)| *rules.entry(rule).or_default() |= has_matched);
+        verdict.unmatched_rules = rules
+            .into_iter()
+            .filter(|(_, has_matched)| !has_matched)
+            .map(|(rule, _)| rule.into())
+            .collect();
+        Ok(verdict)
     }
-}
 
-fn confined(program: Program, variables: Vec<(OsString, OsString)>) -> Program {
-    let basic =
-        BASIC_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?)));
-    program.only_environment(basic.chain(variables).chain([("TAPEBUS_REPLAY".into(), "1".into())]))
+    /// Runs each case twice on the version that was recorded, and proposes rules for what varies.
+    pub async fn propose(self, player: impl Into<Player>) -> Result<Proposal> {
+        let mut noise = Noise::default();
+        let observe = |runs: Vec<Vec<tape::Played>>| {
+            for runs in by_case(&runs) {
+                noise.observe(
+                    &runs[0].differences,
+                    runs.get(1).map_or(&[], |second| &second.differences),
+                );
+            }
+            Ok(())
+        };
+        self.nearest().repeat(2, 1.0).session(player.into())?.play(observe).await?;
+        Ok(noise.proposal())
+    }
+
+    fn session(self, player: Player) -> Result<Session> {
+        let problem = match self {
+            Self { concurrency, .. } if !(1..=MOST_CONCURRENCY).contains(&concurrency) => {
+                format!("concurrency: expected 1 to {MOST_CONCURRENCY}, found {concurrency}")
+            }
+            Self { runs, .. } if !(1..=1000).contains(&runs) => {
+                format!("repeat: expected 1 to 1000, found {runs}")
+            }
+            Self { pass_rate, .. } if !(pass_rate > 0.0 && pass_rate <= 1.0) => {
+                format!("pass rate: expected above 0 and at most 1, found {pass_rate}")
+            }
+            _ => {
+                let shelves = self.load()?;
+                let Self { choice, others, options, concurrency, runs, .. } = self;
+                let players =
+                    choice.agents.into_iter().zip([player].into_iter().chain(others)).collect();
+                return Ok(Session { shelves, players, options, concurrency, runs });
+            }
+        };
+        Err(Error::Invalid(problem))
+    }
+
+    fn load(&self) -> Result<Vec<Arc<Shelf>>> {
+        let load = |path: &PathBuf| {
+            let mut rules = Rules::beside(path)?.and(self.rules.clone());
+            match (&self.options.judge, rules.judged.is_empty()) {
+                (None, false) => {
+                    return Err(Error::Invalid(
+                        "judged: these paths need a judge; give its command with --judge".into(),
+                    ));
+                }
+                (Some(_), true) => rules.judged.push("$.result".into()),
+                _ => {}
+            }
+            let policy = Policy::new(&rules, &self.live)
+                .map_err(|error| error.within(Rules::path_beside(path).display()))?;
+            Shelf::load(path, &self.choice, policy)
+                .map(Arc::new)
+                .map_err(|error| error.within(path.display()))
+        };
+        let shelves: Vec<Arc<Shelf>> = self.corpora.iter().map(load).collect::<Result<_>>()?;
+        // A replay of nothing must not pass, nor one of a team with a misspelt member.
+        let has_cases =
+            |agent: &&String| shelves.iter().any(|shelf| shelf.handlers.contains(*agent));
+        if let Some(agent) = self.choice.agents.iter().find(|agent| !has_cases(agent)) {
+            let others: std::collections::BTreeSet<&String> =
+                shelves.iter().flat_map(|shelf| &shelf.handlers).collect();
+            return Err(Error::Invalid(format!(
+                "no cases: {agent:?} handled no message in the corpus, whose agents are {:?}",
+                Vec::from_iter(others)
+            )));
+        }
+        match shelves.iter().any(|shelf| !shelf.roots.is_empty()) {
+            true => Ok(shelves),
+            false => Err(Error::Invalid("no cases: none passes the filters".into())),
+        }
+    }
 }

@@ -1,306 +1,509 @@
-//! Answers an agent's calls from the recording, and judges what it sent.
+//! Plays cases through the throwaway bus, and answers the agents' calls in its place.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use tokio::task::JoinHandle;
 
-use super::cases::Case;
-use super::diff::{Difference, Mask, Place, Rules, Side, compare};
-use crate::bus::Interceptor;
-use crate::corpus::Redactor;
+use super::diff::Difference;
+use super::judge;
+use super::shelf::Case;
+use super::take::{NOT_RECORDED, Outcome, Source, Take};
+use crate::bus::{Bus, Interceptor};
+use crate::engine::{PendingReply, Responder};
 use crate::message::{
-    Attachment, Command, Error, Fault, Json, LeaseId, Message, Part, Receipt, Reply, Report,
-    Result, Seq, Step,
+    Attachment, Command, ContextRef, Error, Fault, Json, LeaseId, Message, Receipt, Reply, Result,
+    Seq, Step, Target,
 };
 
-pub(super) struct Tape {
-    cases: BTreeMap<Seq, Case>,
-    /// Each recorded artifact's pieces, by version.
-    artifacts: HashMap<Option<String>, Vec<Part>>,
-    /// For each reference, the version that the case delivered last had pinned.
-    versions: Mutex<HashMap<String, Option<String>>>,
-    rules: Rules,
-    runs: Mutex<HashMap<LeaseId, Run>>,
+/// A live step's lease is its case's, with this added to the index of its call.
+const FIRST_STEP: u32 = 1 << 30;
+/// The bus times each attempt, so the wait for one needs no end of its own.
+const NO_TIMEOUT_SECONDS: f64 = 1e8;
+
+#[derive(Clone)]
+pub(super) struct Tape(Arc<Deck>);
+
+pub(super) struct Options {
+    pub answers_nearest: bool,
+    pub judge: Option<String>,
+    pub live_bus: Option<Bus>,
+    pub timeout: Duration,
 }
 
-/// One attempt at one case.
-struct Run {
-    /// The recorded calls, as they are compared.
-    recorded: Vec<Json>,
-    mask: Mask,
-    is_used: Vec<bool>,
-    /// The calls made so far.
-    sent: Vec<Sent>,
+struct Deck {
+    /// With no interceptor.
+    bus: Bus,
+    options: Options,
+    last_id: AtomicU64,
+    by_id: Mutex<HashMap<String, Shared>>,
+    by_seq: Mutex<HashMap<Seq, Shared>>,
 }
 
-struct Sent {
-    id: String,
-    call: Json,
-    mask: Mask,
-    /// The recorded call that it repeats.
-    matched: Option<usize>,
+type Shared = Arc<Mutex<Playing>>;
+
+struct Playing {
+    take: Take,
+    /// What the agent is given.
+    message: Message,
+    seq: Seq,
+    started: Instant,
+    result: Json,
+    /// The other agents' cases that its calls have led to.
+    led_to: Vec<JoinHandle<Result<Vec<Played>>>>,
+    /// What went wrong with the replay itself while a call was answered.
+    trouble: Option<Error>,
 }
 
-/// What is compared of a message. Ids are left out: they differ from run to run.
-fn comparable(message: &Message) -> Json {
-    let parts = [
-        ("type", Json::of(&message.kind)),
-        ("target", Json::of(&message.target)),
-        ("payload", message.payload.clone()),
-    ];
-    Redactor::default().redact(&Json::object(parts))
+/// One run of a case, judged.
+pub(super) struct Played {
+    pub take: Take,
+    pub outcome: Outcome,
+    pub differences: Vec<Difference>,
+    pub duration: Duration,
 }
 
-fn outcome_document(outcome: &Result<Json, Fault>) -> Json {
-    Redactor::default().redact(&Json::object([match outcome {
-        Ok(result) => ("result", result.clone()),
-        Err(fault) => ("error", Json::of(fault)),
-    }]))
+/// What a call asks for.
+#[derive(Clone, Copy, PartialEq)]
+enum Wish {
+    Nothing,
+    Outcome,
+    Step,
+    Signal,
 }
 
-fn sent_place(index: usize) -> Place {
-    Place::default().member("sent").item(index)
+fn not_recorded(why: &str) -> Error {
+    Error::Failed(Fault::new(NOT_RECORDED, why))
 }
 
-fn not_recorded(why: String) -> Error {
-    Error::Failed(Fault::new("not_recorded", why))
-}
-
-impl Run {
-    fn new(case: &Case, rules: &Rules) -> Self {
-        let recorded: Vec<Json> = case.calls.iter().map(|call| comparable(&call.message)).collect();
-        let mask = rules.mask(|| Json::object([("sent", Json::of(&recorded))]));
-        Self { is_used: vec![false; recorded.len()], recorded, mask, sent: Vec::new() }
-    }
-
-    fn recorded_side(&self, index: usize) -> Side<'_> {
-        Side {
-            value: self.recorded.get(index).cloned(),
-            place: sent_place(index),
-            mask: &self.mask,
-        }
-    }
-
-    fn sent_side(&self, index: usize) -> Side<'_> {
-        let sent = &self.sent[index];
-        Side { value: Some(sent.call.clone()), place: sent_place(index), mask: &sent.mask }
-    }
-
-    fn has_same_addressee(&self, recorded: usize, sent: usize) -> bool {
-        ["type", "target"]
-            .into_iter()
-            .all(|name| self.recorded[recorded].member(name) == self.sent[sent].call.member(name))
-    }
-
-    /// Notes a call, and finds the recorded one that it repeats, whatever their order.
-    fn play(&mut self, message: &Message, rules: &Rules) -> Result<usize> {
-        // On a real bus, a known id is the same call.
-        if let Some(first) =
-            self.sent.iter().find(|sent| sent.id == message.id).and_then(|sent| sent.matched)
-        {
-            return Ok(first);
-        }
-        let (call, index) = (comparable(message), self.sent.len());
-        // Only its own place in the list bears on which of its parts are ignored.
-        let alone = || {
-            Json::object([(
-                "sent",
-                Json::of(&[vec![Json::default(); index], vec![call.clone()]].concat()),
-            )])
-        };
-        self.sent.push(Sent {
-            id: message.id.clone(),
-            mask: rules.mask(alone),
-            call: call.clone(),
-            matched: None,
-        });
-
-        let unused = || (0..self.recorded.len()).filter(|at| !self.is_used[*at]);
-        let is_equivalent = |at: &usize| {
-            self.has_same_addressee(*at, index)
-                && compare(&self.recorded_side(*at), &self.sent_side(index)).is_empty()
-        };
-        let found = unused().find(|at| self.recorded[*at] == call).or_else(|| {
-            unused().filter(is_equivalent).min_by_key(|at| !self.recorded[*at].same_value(&call))
-        });
-        let Some(found) = found else {
-            return Err(not_recorded(
-                match (0..self.recorded.len()).filter(is_equivalent).count() {
-                    0 => format!("the recording has no such call to {}", message.target),
-                    count => format!(
-                        "the {count} recorded answers to this call to {} are used up",
-                        message.target
-                    ),
-                },
-            ));
-        };
-        (self.is_used[found], self.sent[index].matched) = (true, Some(found));
-        Ok(found)
-    }
-
-    /// Pairs each call that matched nothing with the nearest recorded one that is left, so that a
-    /// changed argument is one difference and not a missing call and an added one.
-    fn differences(mut self) -> Vec<Difference> {
-        let (mut differences, nothing) = (Vec::new(), Mask::default());
-        let absent = |index| Side { value: None, place: sent_place(index), mask: &nothing };
-        let noted = |note| move |difference| Difference { note: Some(note), ..difference };
-        let mut unmatched: Vec<usize> =
-            (0..self.sent.len()).filter(|at| self.sent[*at].matched.is_none()).collect();
-        let mut pairs = Vec::new();
-        for &sent in &unmatched {
-            let candidates = (0..self.recorded.len())
-                .filter(|at| !self.is_used[*at] && self.has_same_addressee(*at, sent));
-            pairs.extend(
-                candidates
-                    .map(|at| (compare(&self.recorded_side(at), &self.sent_side(sent)), at, sent)),
-            );
-        }
-        pairs.sort_by_key(|(differences, ..)| differences.len());
-        for (found, recorded, sent) in pairs {
-            if !self.is_used[recorded] && unmatched.contains(&sent) {
-                self.is_used[recorded] = true;
-                unmatched.retain(|other| *other != sent);
-                differences.extend(found);
-            }
-        }
-        for sent in unmatched {
-            let is_repeat =
-                self.recorded.iter().any(|recorded| recorded.same_value(&self.sent[sent].call));
-            let note = if is_repeat {
-                "sent more often than recorded: its answers are used up"
-            } else {
-                "sent, but not recorded"
-            };
-            differences
-                .extend(compare(&absent(sent), &self.sent_side(sent)).into_iter().map(noted(note)));
-        }
-        for recorded in (0..self.recorded.len()).filter(|at| !self.is_used[*at]) {
-            differences.extend(
-                compare(&self.recorded_side(recorded), &absent(recorded))
-                    .into_iter()
-                    .map(noted("recorded, but not sent")),
-            );
-        }
-        differences
-    }
+fn later(answer: impl Future<Output = Result<Reply>> + Send + 'static) -> PendingReply {
+    let (responder, pending) = Responder::new();
+    tokio::spawn(async { responder.send(answer.await) });
+    pending
 }
 
 impl Tape {
-    pub fn new(cases: BTreeMap<Seq, Case>, parts: Vec<Part>, rules: Rules) -> Self {
-        let mut artifacts: HashMap<_, Vec<Part>> = HashMap::default();
-        parts.into_iter().for_each(|part| {
-            artifacts.entry(part.artifact.version.clone()).or_default().push(part)
-        });
-        Self { cases, artifacts, versions: Mutex::default(), rules, runs: Mutex::default() }
+    pub fn new(bus: Bus, options: Options) -> Self {
+        let (last_id, by_id, by_seq) = Default::default();
+        Self(Arc::new(Deck { bus, options, last_id, by_id, by_seq }))
     }
 
-    fn read_artifact(&self, artifact: &Attachment, part: u64) -> Option<Part> {
-        let version = artifact
-            .version
-            .clone()
-            .or_else(|| self.versions.lock().get(&artifact.reference)?.clone());
-        self.artifacts.get(&version)?.get(part as usize).cloned()
+    /// Runs a case, and gives it with those that it led to.
+    pub fn play(&self, case: Arc<Case>) -> BoxFuture<'static, Result<Vec<Played>>> {
+        let message = case.exchange.message.clone();
+        self.clone().play_as(case, message, drop).boxed()
     }
 
-    /// The recorded outcome of a call, if it had ended.
-    fn play(&self, lease: LeaseId, message: &Message) -> Result<Option<Result<Json, Fault>>> {
-        let case = self.cases.get(&lease.seq()).ok_or(Error::LeaseLost)?;
-        let mut runs = self.runs.lock();
-        let call = &case.calls[runs
-            .entry(lease)
-            .or_insert_with(|| Run::new(case, &self.rules))
-            .play(message, &self.rules)?];
-        Ok(call.result.clone().map(Ok).or(call.error.clone().map(Err)))
-    }
+    /// The bus carries only a stand-in, so none of the recorded routing, scopes, deadlines or
+    /// references has to hold there.
+    async fn play_as(
+        self,
+        case: Arc<Case>,
+        message: Message,
+        report: impl FnOnce(Outcome),
+    ) -> Result<Vec<Played>> {
+        let (id, target) =
+            (self.0.last_id.fetch_add(1, Relaxed).to_string(), Target::agent(case.agent()));
+        let (result, led_to, trouble, seq) = Default::default();
+        let playing = Arc::new(Mutex::new(Playing {
+            take: Take::new(case.clone()),
+            message,
+            seq,
+            started: Instant::now(),
+            result,
+            led_to,
+            trouble,
+        }));
+        self.0.by_id.lock().insert(id.clone(), playing.clone());
+        let message = Box::new(Message::new(target, Json::default()).with_id(&id));
+        let ended = self
+            .0
+            .bus
+            .call(Command::Request {
+                message,
+                lease: None,
+                timeout_seconds: Some(NO_TIMEOUT_SECONDS),
+            })
+            .await;
+        self.0.by_id.lock().remove(&id);
 
-    fn answer(&self, lease: LeaseId, message: &Message) -> Result<Json> {
-        let outcome = self.play(lease, message)?;
-        outcome
-            .ok_or_else(|| not_recorded("the call was recorded before it had an outcome".into()))?
-            .map_err(Error::Failed)
-    }
-
-    /// Compares how a case ended on the throwaway bus with its recording.
-    pub fn judge(&self, report: &Report) -> Vec<Difference> {
-        let case = &self.cases[&report.message.seq.unwrap_or_default()];
-        let run =
-            report.attempts.last().and_then(|attempt| self.runs.lock().remove(&attempt.lease));
-        let mut differences = run.unwrap_or_else(|| Run::new(case, &self.rules)).differences();
-
-        let unended = || Fault::new("unfinished", "the agent never ended the case");
-        let outcome =
-            report.result.clone().ok_or_else(|| report.error.clone().unwrap_or_else(unended));
-        let documents = [&case.outcome, &outcome].map(outcome_document);
-        let masks = documents.each_ref().map(|document| self.rules.mask(|| document.clone()));
-        let side = |at: usize| Side {
-            value: Some(documents[at].clone()),
-            place: Place::default(),
-            mask: &masks[at],
+        let (outcome, duration, led_to) = {
+            let mut playing = playing.lock();
+            self.0.by_seq.lock().remove(&playing.seq);
+            playing.trouble.take().map_or(Ok(()), Err)?;
+            let outcome = match ended {
+                Ok(_) => Ok(playing.result.clone()),
+                Err(Error::Failed(fault)) => Err(fault),
+                Err(error) => return Err(error),
+            };
+            (outcome, playing.started.elapsed(), std::mem::take(&mut playing.led_to))
         };
-        differences.extend(compare(&side(0), &side(1)));
-        differences
+        report(outcome.clone());
+        let mut others = Vec::new();
+        for other in led_to {
+            others.extend(other.await.unwrap_or(Err(Error::Closed))?);
+        }
+        let differences = self.judged(&playing, |take| take.judge(&outcome)).await?;
+        let take = std::mem::replace(&mut playing.lock().take, Take::new(case));
+        Ok([Played { take, outcome, differences, duration }].into_iter().chain(others).collect())
+    }
+
+    /// Makes a comparison, and makes it again for as long as it has questions for the judge.
+    async fn judged<T>(&self, playing: &Shared, compare: impl Fn(&mut Take) -> T) -> Result<T> {
+        loop {
+            let (question, case) = {
+                let take = &mut playing.lock().take;
+                let found = compare(take);
+                let Some(question) = std::mem::take(&mut take.judgements.wanted).into_iter().next()
+                else {
+                    return Ok(found);
+                };
+                (question, Json::of(&take.case.exchange.message))
+            };
+            let Options { judge, timeout, .. } = &self.0.options;
+            let objection = judge::ask(
+                judge.as_deref().expect("judged paths have a judge"),
+                &case,
+                &question,
+                *timeout,
+            )
+            .await?;
+            playing.lock().take.judgements.given.push((question, objection));
+        }
+    }
+
+    fn playing(&self, lease: LeaseId) -> Result<Shared> {
+        self.0.by_seq.lock().get(&lease.seq).cloned().ok_or(Error::LeaseLost)
+    }
+
+    /// Notes a call in the order that it was made, and answers it at once unless that takes waiting.
+    fn call(&self, lease: LeaseId, message: &Message, wish: Wish) -> Result<PendingReply> {
+        let playing = self.playing(lease)?;
+        let within = lease.delivery.checked_sub(FIRST_STEP).map(|step| step as usize);
+        let noted =
+            playing.lock().take.note(message, matches!(wish, Wish::Step | Wish::Signal), within);
+        let (tape, id) = (self.clone(), message.id.clone());
+        let mut answer = async move {
+            let (Ok(sent) | Err(sent)) = noted;
+            let outcome = tape
+                .answer(&playing, sent, wish)
+                .await
+                .inspect_err(|trouble| playing.lock().trouble = Some(trouble.clone()))?;
+            Ok(match (wish, outcome) {
+                (Wish::Nothing, _) => Reply::Receipt(Receipt {
+                    id,
+                    seq: Seq::default(),
+                    duplicate: noted.is_err(),
+                    state: None,
+                    result: None,
+                }),
+                (_, Some(Err(fault))) => return Err(Error::Failed(fault)),
+                (Wish::Step, outcome) => {
+                    let lease = outcome
+                        .is_none()
+                        .then_some(LeaseId { seq: lease.seq, delivery: FIRST_STEP + sent as u32 });
+                    Reply::Step(Step { id, lease, result: outcome.and_then(Result::ok) })
+                }
+                (_, outcome) => Reply::Result(outcome.and_then(Result::ok).unwrap_or_default()),
+            })
+        }
+        .boxed();
+        Ok((&mut answer).now_or_never().map_or_else(|| later(answer), PendingReply::from))
+    }
+
+    /// `None` for a step that is to run, and for a message that wants no answer and has none.
+    async fn answer(&self, playing: &Shared, sent: usize, wish: Wish) -> Result<Option<Outcome>> {
+        let (case, call) = {
+            let take = &playing.lock().take;
+            let Some(known) = take.sent.get(sent) else {
+                return Ok(Some(Err(Fault::from(&Error::LeaseLost))));
+            };
+            match known.exchange.outcome() {
+                Some(Err(_)) if known.source == Source::Live => {}
+                None if known.recorded.is_none() => {}
+                outcome => return Ok(outcome),
+            }
+            (take.case.clone(), known.exchange.message.clone())
+        };
+        let policy = &case.shelf.policy;
+        let (source, outcome) = if let Some(stub) = policy.stub(&call) {
+            (Source::Stub, Some(Ok(stub.clone())))
+        } else if policy.is_live(&call) && wish != Wish::Signal {
+            (Source::Live, self.send_live(call, wish).await?)
+        } else {
+            self.answer_from_tape(playing, sent, call, wish).await?
+        };
+        if let Some(sent) = playing.lock().take.sent.get_mut(sent) {
+            sent.source = source;
+            sent.exchange.set_outcome(outcome.clone());
+        }
+        Ok(outcome)
+    }
+
+    async fn answer_from_tape(
+        &self,
+        playing: &Shared,
+        sent: usize,
+        call: Message,
+        wish: Wish,
+    ) -> Result<(Source, Option<Outcome>)> {
+        let case = playing.lock().take.case.clone();
+        let look_up = |take: &mut Take| -> Result<Option<(Source, Option<Outcome>)>> {
+            if let Some(recorded) = take.find(sent) {
+                take.judgements.wanted.clear();
+                return Ok(Some((Source::Tape, take.pair(sent, recorded, Source::Tape))));
+            }
+            if case.shelf.policy.is_read_only(&call)
+                && let Some(outcome) = take.look_back(sent)?
+            {
+                return Ok(Some((Source::Earlier, Some(outcome))));
+            }
+            // Another replayed agent needs no recorded answer: it gives its own.
+            let nearest = take.nearest(sent).filter(|(recorded, _)| {
+                self.0.options.answers_nearest || case.calls[*recorded].is_case
+            });
+            let nearest = nearest.filter(|_| take.judgements.wanted.is_empty());
+            Ok(nearest
+                .map(|(recorded, _)| (Source::Nearest, take.pair(sent, recorded, Source::Nearest))))
+        };
+        let found = self
+            .judged(playing, |take| if sent < take.sent.len() { look_up(take) } else { Ok(None) })
+            .await??;
+        let (led_to, outcome) = {
+            let playing = &mut *playing.lock();
+            let recorded = playing
+                .take
+                .sent
+                .get(sent)
+                .and_then(|sent| sent.recorded)
+                .map(|at| &case.calls[at]);
+            let Some((source, outcome)) = found else {
+                let is_missed = wish != Wish::Nothing && sent < playing.take.sent.len();
+                return Ok(if is_missed {
+                    (Source::Missed, Some(Err(playing.take.miss(sent))))
+                } else {
+                    (Source::Unawaited, None)
+                });
+            };
+            let Some(other) = recorded.filter(|recorded| recorded.is_case) else {
+                let unended = || {
+                    Err(Fault::new(NOT_RECORDED, "the call was recorded before it had an outcome"))
+                };
+                return Ok((source, outcome.or_else(|| (wish != Wish::Nothing).then(unended))));
+            };
+            let (report, outcome) = tokio::sync::oneshot::channel();
+            let message = Message { payload: call.payload, ..other.exchange.message.clone() };
+            playing.led_to.push(self.lead_to(case.shelf.case(other.line)?, message, report));
+            (source, outcome)
+        };
+        Ok((
+            led_to,
+            if wish == Wish::Nothing {
+                None
+            } else {
+                Some(outcome.await.map_err(|_| Error::Closed)?)
+            },
+        ))
+    }
+
+    fn lead_to(
+        &self,
+        case: Arc<Case>,
+        message: Message,
+        report: tokio::sync::oneshot::Sender<Outcome>,
+    ) -> JoinHandle<Result<Vec<Played>>> {
+        tokio::spawn(
+            self.clone().play_as(case, message, |outcome| drop(report.send(outcome))).boxed(),
+        )
+    }
+
+    /// It goes as a new message, since its parent, scope and conversation are not on that bus.
+    async fn send_live(&self, call: Message, wish: Wish) -> Result<Option<Outcome>> {
+        if wish == Wish::Step {
+            return Ok(None);
+        }
+        let bus = self.0.options.live_bus.as_ref().ok_or_else(|| {
+            Error::Invalid(format!(
+                "{} is live and another agent's to answer, so name the bus that it is on",
+                call.target
+            ))
+        })?;
+        let message = Message {
+            read_only: call.read_only,
+            ..Message::new(call.target, call.payload)
+                .with_kind(call.kind)
+                .with_tag("replay", "live")
+        };
+        if wish == Wish::Nothing {
+            return bus.publish(message).await.map(|_| None);
+        }
+        let request = Command::Request {
+            message: Box::new(message),
+            lease: None,
+            timeout_seconds: Some(self.0.options.timeout.as_secs_f64()),
+        };
+        match bus.call(request).await {
+            Ok(reply) => Ok(Some(Ok(Json::of(&reply)))),
+            Err(error @ (Error::Failed(_) | Error::Timeout(_))) => {
+                Ok(Some(Err(Fault::from(&error))))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn end_step(&self, lease: LeaseId, outcome: Outcome) -> Result<Reply> {
+        let playing = self.playing(lease)?;
+        let take = &mut playing.lock().take;
+        take.sent
+            .get_mut((lease.delivery - FIRST_STEP) as usize)
+            .ok_or(Error::LeaseLost)?
+            .exchange
+            .set_outcome(Some(outcome));
+        Ok(Reply::Done)
+    }
+
+    /// Cases must not see each other, so no context changes and nothing is sent for real.
+    fn complete(&self, lease: LeaseId, result: Json, send: Vec<Message>) -> Result<()> {
+        self.playing(lease)?.lock().result = result;
+        send.iter().try_for_each(|message| self.call(lease, message, Wish::Nothing).map(drop))
+    }
+
+    /// The cases in play, for calls that name no lease.
+    fn cases(&self) -> Vec<Arc<Case>> {
+        let playing: Vec<Shared> = self.0.by_seq.lock().values().cloned().collect();
+        playing.iter().map(|playing| playing.lock().take.case.clone()).collect()
+    }
+
+    /// With no version, it is the one that a case in play pinned.
+    fn read_context(&self, wanted: ContextRef) -> Result<Reply> {
+        let cases = self.cases();
+        let pinned = cases.iter().find_map(|case| {
+            Some((
+                case,
+                case.exchange
+                    .message
+                    .context_ref
+                    .as_ref()
+                    .filter(|own| own.conversation_id == wanted.conversation_id)?,
+            ))
+        });
+        let case = pinned.map(|(case, _)| case).or(cases.first()).ok_or(Error::LeaseLost)?;
+        let snapshot_version =
+            wanted.snapshot_version.or(pinned.and_then(|(_, own)| own.snapshot_version));
+        Ok(Reply::Context(Some(case.shelf.context(&ContextRef { snapshot_version, ..wanted })?)))
+    }
+
+    /// What the recording lacks, the agent may have just written.
+    fn read_artifact(&self, wanted: &Attachment, part: u64) -> Option<Result<Reply>> {
+        self.cases().iter().find_map(|case| {
+            let pinned = case
+                .exchange
+                .message
+                .attachments
+                .iter()
+                .find(|own| own.reference == wanted.reference);
+            let version = wanted.version.clone().or_else(|| pinned?.version.clone());
+            Some(
+                case.shelf
+                    .artifact(&version, part)
+                    .transpose()?
+                    .map(|part| Reply::Part(Box::new(part))),
+            )
+        })
     }
 }
 
 impl Interceptor for Tape {
     fn deliver(&self, message: &mut Message) {
-        if let Some(case) = message.seq.and_then(|seq| self.cases.get(&seq)) {
-            *message = Message { context_ref: message.context_ref.take(), ..case.message.clone() };
-            self.versions.lock().extend(
-                message.attachments.iter().map(|it| (it.reference.clone(), it.version.clone())),
-            );
+        let Some(shared) = self.0.by_id.lock().get(&message.id).cloned() else { return };
+        let (seq, mut playing) = (message.seq.unwrap_or_default(), shared.lock());
+        // Its process may have died for another case's fault.
+        if playing.seq == seq {
+            playing.take = Take::new(playing.take.case.clone());
+            playing.led_to.drain(..).for_each(|other| other.abort());
         }
+        (playing.seq, playing.started, *message) = (seq, Instant::now(), playing.message.clone());
+        drop(playing);
+        self.0.by_seq.lock().insert(seq, shared);
     }
 
-    fn intercept(&self, command: &mut Command) -> Option<Result<Reply>> {
-        match command {
-            Command::Request { message, lease: Some(lease), .. } => {
-                Some(self.answer(*lease, message).map(Reply::Result))
-            }
-            Command::Step { message, lease } => Some(self.answer(*lease, message).map(|result| {
-                Reply::Step(Step { id: message.id.clone(), lease: None, result: Some(result) })
-            })),
-            Command::WaitFor { lease, name, .. } => Some(
-                self.answer(*lease, &Message::signal(name).with_id(&**name)).map(Reply::Result),
-            ),
-            // Nothing waits on a message that is only sent, so one that is not recorded is merely noted.
+    fn intercept(&self, command: &mut Command) -> Option<PendingReply> {
+        let is_step = |lease: &LeaseId| lease.delivery >= FIRST_STEP;
+        let called =
+            |call: Result<PendingReply>| Some(call.unwrap_or_else(|error| Err(error).into()));
+        let answer = match command {
             Command::Publish { message, lease: Some(lease) } => {
-                let _ = self.play(*lease, message);
-                let receipt = Receipt {
-                    id: message.id.clone(),
-                    seq: Seq::default(),
-                    duplicate: false,
-                    state: None,
-                    result: None,
-                };
-                Some(Ok(Reply::Receipt(receipt)))
+                return called(self.call(*lease, message, Wish::Nothing));
             }
-            // Cases must not see each other, so no context changes and nothing is sent for real.
-            Command::Complete { lease, send, context, .. } => {
-                send.drain(..).for_each(|message| drop(self.play(*lease, &message)));
+            Command::Request { message, lease: Some(lease), .. } => {
+                return called(self.call(*lease, message, Wish::Outcome));
+            }
+            Command::Step { message, lease } => {
+                return called(self.call(*lease, message, Wish::Step));
+            }
+            Command::WaitFor { lease, name, .. } => {
+                return called(self.call(
+                    *lease,
+                    &Message::signal(name).with_id(format!("signal {name}")),
+                    Wish::Signal,
+                ));
+            }
+            Command::Complete { lease, result, .. } if is_step(lease) => {
+                self.end_step(*lease, Ok(result.clone()))
+            }
+            Command::Fail { lease, error, .. } if is_step(lease) => {
+                self.end_step(*lease, Err(Fault::new("failed", &*error)))
+            }
+            Command::Abandon { lease } if is_step(lease) => {
+                self.end_step(*lease, Err(Fault::new("cut_off", "the step was abandoned")))
+            }
+            Command::Extend { lease, .. } if is_step(lease) => Ok(Reply::Done),
+            Command::Complete { lease, result, send, context } => {
                 *context = None;
-                None
+                Err(self.complete(*lease, std::mem::take(result), std::mem::take(send)).err()?)
             }
             Command::Fail { retry, unavailable, .. } => {
                 (*retry, *unavailable) = (Some(false), None);
-                None
+                return None;
             }
-            // What the recording lacks, the agent may have just written.
-            Command::ReadArtifact { artifact, part } => {
-                self.read_artifact(artifact, *part).map(|part| Ok(Reply::Part(Box::new(part))))
+            Command::Context { lease } => self.playing(*lease).and_then(|playing| {
+                let case = playing.lock().take.case.clone();
+                case.exchange
+                    .message
+                    .context_ref
+                    .as_ref()
+                    .map(|pinned| case.shelf.context(pinned))
+                    .transpose()
+                    .map(Reply::Context)
+            }),
+            Command::ReadContext { conversation_id, snapshot_version } => {
+                self.read_context(ContextRef {
+                    conversation_id: conversation_id.clone(),
+                    snapshot_version: *snapshot_version,
+                })
             }
+            Command::ReadArtifact { artifact, part } => self.read_artifact(artifact, *part)?,
             Command::PutArtifact { artifact, .. } => {
                 artifact.scope_id = None;
-                None
+                return None;
             }
             // With nothing sent for real, these could change nothing that is compared.
             Command::OpenScope(_)
             | Command::JoinScope { .. }
             | Command::LeaveScope { .. }
             | Command::RestrictContext { .. }
-            | Command::Backoff { .. } => Some(Ok(Reply::Done)),
-            Command::CloseScope { .. } => Some(Ok(Reply::Number(0))),
+            | Command::Backoff { .. }
+            | Command::Stream { .. }
+            | Command::Ack { .. } => Ok(Reply::Done),
+            Command::CloseScope { .. } => Ok(Reply::Number(0)),
+            Command::WriteContext(write) => {
+                Ok(Reply::Number(write.expected_version.saturating_add(1)))
+            }
             Command::Register(_)
             | Command::PutPart { .. }
             | Command::DeleteArtifact { .. }
@@ -309,17 +512,11 @@ impl Interceptor for Tape {
             | Command::Agents { .. }
             | Command::Scopes {}
             | Command::Settings {}
-            | Command::Stream { .. }
             | Command::Heartbeat { .. }
-            | Command::Drained {}
             | Command::Leave { .. }
-            | Command::Ack { .. }
-            | Command::Extend { .. }
-            | Command::Context { .. }
-            | Command::ReadContext { .. } => None,
-            _ => Some(Err(not_recorded(
-                "a replay answers only calls that are made under a lease".into(),
-            ))),
-        }
+            | Command::Extend { .. } => return None,
+            _ => Err(not_recorded("a replay answers only calls that are made under a lease")),
+        };
+        Some(answer.into())
     }
 }

@@ -1,5 +1,8 @@
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{ChildStdin, ChildStdout};
@@ -15,6 +18,9 @@ use crate::message::{Ack, Command, Error, Location, Registration, Result};
 /// A program that ends this often in a row without reading a byte is broken, and no message is to blame.
 const FALSE_STARTS: u32 = 3;
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
+/// Until a program reads its input, its leases are renewed this often, for up to this long.
+const START_CHECK: Duration = Duration::from_millis(50);
+const LONGEST_START: Duration = Duration::from_secs(120);
 /// How long a program has to end by itself once its input or output is closed.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -25,6 +31,8 @@ const GRACE: Duration = Duration::from_secs(2);
 pub struct ChildAgent {
     pub(super) registration: Registration,
     pub(super) program: Program,
+    /// How many timeouts in a row, with no word between them, show that it hangs.
+    patience: Option<u32>,
 }
 
 /// How one run of the program ended.
@@ -43,7 +51,16 @@ enum End {
 impl ChildAgent {
     /// An agent that runs `program`.
     pub fn new(registration: Registration, program: Program) -> Self {
-        Self { registration: Registration { location: Location::Child, ..registration }, program }
+        Self {
+            registration: Registration { location: Location::Child, ..registration },
+            program,
+            patience: None,
+        }
+    }
+
+    /// Starts it again after every timeout, so that one hung handler spoils no later one.
+    pub(crate) fn impatient(self) -> Self {
+        Self { patience: Some(1), ..self }
     }
 
     /// Works until the bus closes or `until` says so. Dropping the future is a clean shutdown.
@@ -88,13 +105,19 @@ impl ChildAgent {
         until: &Until,
     ) -> End {
         let settings = inbox.bus().settings();
-        let slots = self.registration.max_concurrency.unwrap_or(settings.max_concurrency);
+        let patience =
+            self.patience.or(self.registration.max_concurrency).unwrap_or(settings.max_concurrency);
         let mut lines = Lines {
             reader: BufReader::with_capacity(1 << 16, stdout),
             line: Vec::new(),
             limit: settings.max_frame_bytes(),
         };
-        let mut input = Input { pipe: stdin, written: 0 };
+        let written = AtomicU64::new(0);
+        let (gauge, started) = (stdin.as_fd().try_clone_to_owned().ok(), Instant::now());
+        let is_unread = |pipe: &OwnedFd| {
+            rustix::io::ioctl_fionread(pipe).is_ok_and(|unread| unread == written.load(Relaxed))
+        };
+        let (mut input, mut is_starting) = (Input { pipe: stdin, written: &written }, true);
         let (out, outgoing) = mpsc::unbounded_channel();
         let (mut session, mut reached) =
             (Session::new(inbox.bus().clone()), pin!(until.reached(inbox)));
@@ -116,18 +139,23 @@ impl ChildAgent {
                     incoming = inbox.next() => {
                         let Some(incoming) = incoming else { break Some(End::Disconnected) };
                         silent_timeouts += u32::from(matches!(&incoming, Incoming::Cancel { reason, .. } if reason == "timeout"));
-                        if silent_timeouts == slots {
+                        if silent_timeouts == patience {
                             return End::Hung;
                         }
                         let line = session.push(&incoming);
                         let _ = out.send((line, if let Incoming::Delivery(delivery) = incoming { Some(delivery) } else { None }));
                     }
                     () = &mut reached, if !is_stopping => is_stopping = true,
+                    // The time that it takes to start is no message's fault.
+                    () = sleep(START_CHECK), if is_starting && !session.is_idle() => {
+                        is_starting = started.elapsed() < LONGEST_START && gauge.as_ref().is_some_and(is_unread);
+                        session.renew_leases().await;
+                    }
                     _ = process.0.wait() => break None,
                 }
             }
         };
-        let has_read_nothing = input.is_unread();
+        let has_read_nothing = gauge.is_some_and(|pipe| is_unread(&pipe));
         drop(input);
         // All that it wrote before it died still counts.
         let last_words = async {
@@ -203,12 +231,12 @@ impl Lines {
     }
 }
 
-struct Input {
+struct Input<'a> {
     pipe: ChildStdin,
-    written: u64,
+    written: &'a AtomicU64,
 }
 
-impl Input {
+impl Input<'_> {
     /// A program that has died is noticed by its exit, so a failed write only ends the writing.
     async fn write(&mut self, mut outgoing: mpsc::UnboundedReceiver<(String, Option<Delivery>)>) {
         let mut batch = Vec::new();
@@ -219,7 +247,7 @@ impl Input {
                 let Ok(count) = self.pipe.write(rest).await else {
                     return std::future::pending().await;
                 };
-                self.written += count as u64;
+                self.written.fetch_add(count as u64, Relaxed);
                 rest = &rest[count..];
             }
             batch
@@ -227,9 +255,5 @@ impl Input {
                 .filter_map(|(_, delivery)| delivery)
                 .for_each(|delivery| delivery.ack(Ack::Received));
         }
-    }
-
-    fn is_unread(&self) -> bool {
-        rustix::io::ioctl_fionread(&self.pipe).is_ok_and(|unread| unread == self.written)
     }
 }

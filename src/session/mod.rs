@@ -135,6 +135,12 @@ impl Session {
         }
     }
 
+    pub async fn renew_leases(&mut self) {
+        for lease in self.deliveries.keys().copied().collect::<Vec<_>>() {
+            self.bus.submit(Command::Extend { lease, seconds: None, progress: None }).await;
+        }
+    }
+
     pub fn calls_in_flight(&self) -> usize {
         self.calls.len()
     }
@@ -203,8 +209,10 @@ pub(crate) fn reply_line(reference: &Json, answer: &Result<Reply>) -> String {
 
 /// Text that a terminal shows as it is: control characters are spelled out, not obeyed.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let is_unsafe =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_unsafe = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+    };
     if !text.contains(is_unsafe) {
         return text.into();
     }

@@ -37,7 +37,7 @@ pub(crate) enum Phase {
         at: Time,
         outcome: Extent,
     },
-    /// Until one of the signals among its steps comes.
+    /// Until the signal among its steps comes.
     Parked,
 }
 

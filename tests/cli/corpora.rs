@@ -1,6 +1,7 @@
 //! Real conversations, from the folder that `TAPEBUS_CORPORA` names. `tools/check` runs these
 //! whenever it is set.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
@@ -17,7 +18,7 @@ fn corpora() -> PathBuf {
 
 #[test]
 #[ignore = "needs TAPEBUS_CORPORA"]
-fn the_airline_transcripts_replay_clean_and_one_changed_argument_fails_its_case_alone() {
+fn a_reworded_airline_agent_passes_and_each_changed_booking_call_fails_its_own_case_alone() {
     let (sandbox, transcripts) =
         (Sandbox::new(), corpora().join("tau-bench-airline/gpt-4o-airline.json"));
     let imported = Ran::from(
@@ -30,27 +31,38 @@ fn the_airline_transcripts_replay_clean_and_one_changed_argument_fails_its_case_
         [json!({"conversations": 200, "cases": 1341, "tool_calls": 1164, "redacted": 0})]
     );
 
-    let replay = |changed: &[&str]| {
-        let ran = Ran::from(
-            sandbox
-                .command("replay air.jsonl --agent assistant --json -- airline.py")
-                .arg(&transcripts)
-                .args(changed),
-        );
-        (ran.status, ran.lines().remove(0))
+    let failed = |options: &[String]| {
+        let mut replay = sandbox.command("replay air.jsonl --agent assistant --json -- airline.py");
+        let verdict = Ran::from(replay.arg(&transcripts).args(options)).lines().remove(0);
+        assert_eq!((&verdict["cases"], &verdict["unmatched_rules"]), (&json!(1341), &json!([])));
+        let results = verdict["results"].as_array().unwrap().iter();
+        results
+            .filter(|result| result["passed"] == false)
+            .map(|result| result["id"].as_str().unwrap().to_owned())
+            .collect::<BTreeSet<_>>()
     };
-    let (status, same) = replay(&[]);
-    assert_eq!((status, &same["cases"], &same["passed"]), (0, &json!(1341), &json!(1341)));
+    assert_eq!(failed(&[]).len(), 0);
+    let mut options = vec!["reword".to_owned()];
+    assert!(failed(&options).len() > 1300);
+    sandbox.write("air.rules.toml", include_str!("../../fixtures/airline.rules.toml"));
+    assert_eq!(failed(&options).len(), 0);
 
-    // The third turn of the first conversation looks up the user, and then searches for flights.
-    let id = same["results"][2]["id"].as_str().unwrap();
-    let (status, changed) = replay(&[id]);
-    assert_eq!((status, &changed["passed"], &changed["failed"]), (1, &json!(1340), &json!(1)));
-    let difference = json!({"path": "$.sent[0].payload.user_id", "expected": "mia_li_3668", "actual": "someone_else"});
-    assert_eq!(
-        changed["results"][2],
-        json!({"id": id, "passed": false, "differences": [difference]})
+    let changes_a_booking = regex::Regex::new(r#""name":"(?:book_|cancel_|update_|send_certificate)[^}]*},"source".*?"parent_id":"([^"]+)""#).unwrap();
+    let corpus = sandbox.read("air.jsonl");
+    let candidates: BTreeSet<String> =
+        changes_a_booking.captures_iter(&corpus).map(|call| call[1].to_owned()).collect();
+    let seeded: BTreeSet<String> =
+        fastrand::Rng::with_seed(7).choose_multiple(candidates, 50).into_iter().collect();
+    options.extend(
+        seeded
+            .iter()
+            .zip(["drop", "add", "wrong"].iter().cycle())
+            .map(|(case, change)| format!("{case}={change}")),
     );
+    assert_eq!((seeded.len(), failed(&options)), (50, seeded));
+
+    let successful = Ran::from(sandbox.command("import openai-chat --json --messages-at $[*].traj --where @.reward==1 -o good.jsonl").arg(&transcripts));
+    assert_eq!(successful.succeeded().lines()[0]["cases"], 1341 - 824);
 }
 
 #[test]

@@ -95,7 +95,9 @@ enum Command {
     #[command(subcommand)]
     Import(corpus::Import),
     /// Send a corpus to a new version of an agent, and compare what it does
-    Replay(replay::Replay),
+    Replay(Box<replay::Replay>),
+    /// Send a corpus's outside messages into a bus again, for real agents, as load
+    Resend(corpus::Resend),
     /// Check every record and the index, and name the file and offset of any damage
     Verify,
     /// Save all that is readable from a damaged bus, keeping the original
@@ -149,6 +151,7 @@ async fn run(Arguments { global, command }: Arguments) -> anyhow::Result<Finding
         Command::Record(command) => command.run(&global).await?,
         Command::Import(command) => command.run(&global)?,
         Command::Replay(command) => return command.run(&global).await,
+        Command::Resend(command) => command.run(&global).await?,
         Command::Verify => return upkeep::verify(&global).await,
         Command::Repair => upkeep::repair(&global)?,
         Command::Backup(command) => command.run(&global).await?,

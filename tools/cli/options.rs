@@ -5,18 +5,15 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
 use tapebus::corpus::Filter;
 use tapebus::server::{Options, Server};
 use tapebus::session::Program;
-use tapebus::{Bus, Error, Timestamp};
+use tapebus::{Bus, Timestamp};
 use tokio::signal::unix::{SignalKind, signal};
-
-/// How long to wait for another short command to let go of the directory.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The program, and any arguments, that start this command again.
 pub static LAUNCHER: OnceLock<Vec<OsString>> = OnceLock::new();
@@ -63,21 +60,13 @@ impl Global {
     }
 
     async fn connect(&self, may_create: bool, may_join: bool) -> Result<Bus> {
-        let started = Instant::now();
-        let bus = loop {
-            match Bus::builder(self.address())
-                .create(may_create)
-                .join(may_join)
-                .session(false)
-                .open()
-                .await
-            {
-                Err(Error::Held { .. }) if started.elapsed() < PATIENCE => {
-                    tokio::time::sleep(PATIENCE / 200).await
-                }
-                opened => break opened?,
-            }
-        };
+        let bus = Bus::builder(self.address())
+            .create(may_create)
+            .join(may_join)
+            .wait(true)
+            .session(false)
+            .open()
+            .await?;
         Ok(self.namespace.as_ref().map_or(Ok(bus.clone()), |namespace| bus.namespace(namespace))?)
     }
 }
@@ -88,6 +77,12 @@ pub struct FilterOptions {
     /// Only this trace
     #[arg(long, value_name = "ID")]
     trace: Option<String>,
+    /// Only messages in this scope
+    #[arg(long, value_name = "ID")]
+    scope: Option<String>,
+    /// Only messages of this type
+    #[arg(long = "type", value_name = "TYPE")]
+    kind: Option<String>,
     /// Only what this agent handled last
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
@@ -106,6 +101,7 @@ impl From<FilterOptions> for Filter {
     fn from(options: FilterOptions) -> Self {
         let mut filter = Self::default();
         (filter.trace_id, filter.agent, filter.tags) = (options.trace, options.agent, options.tag);
+        (filter.scope_id, filter.kind) = (options.scope, options.kind);
         (filter.since, filter.until) = (options.since, options.until);
         filter
     }
@@ -137,6 +133,15 @@ impl ProgramOptions {
     pub fn program(&self) -> Program {
         Program::new(&self.command[0], &self.command[1..])
     }
+}
+
+/// Refuses to write over a file that is being read.
+pub fn require_apart(output: &Path, input: &Path) -> Result<()> {
+    let is_same = input
+        .canonicalize()
+        .is_ok_and(|input| output.canonicalize().is_ok_and(|output| output == input));
+    anyhow::ensure!(!is_same, "{} would replace the input; choose another name", output.display());
+    Ok(())
 }
 
 /// A file, or standard input for none or `-`.

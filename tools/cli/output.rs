@@ -3,12 +3,10 @@
 use std::io::{self, Write};
 
 use serde::Serialize;
+pub use tapebus::replay::excerpt as preview;
 use tapebus::session::printable;
 
 use crate::cli::options::Global;
-
-/// How much of a value a line for people shows.
-const PREVIEW_CHARS: usize = 200;
 
 impl Global {
     /// Prints a result: as a line of JSON with `--json`, and otherwise as the lines that `describe` gives.
@@ -31,13 +29,6 @@ impl Global {
                 describe(result).iter().map(|line| printable(line).into_owned() + "\n").collect()
             }
         })
-    }
-}
-
-pub fn preview(text: &str) -> String {
-    match text.char_indices().nth(PREVIEW_CHARS) {
-        Some((end, _)) => format!("{}… ({} bytes)", &text[..end], text.len()),
-        None => text.to_owned(),
     }
 }
 

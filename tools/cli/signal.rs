@@ -16,8 +16,12 @@ pub struct Signal {
     /// The signal's name
     name: String,
     /// What the handler gets, as JSON [default: null]
-    #[arg(value_parser = str::parse::<Json>, allow_negative_numbers = true)]
+    #[arg(value_parser = payload, allow_negative_numbers = true)]
     payload: Option<Json>,
+}
+
+fn payload(text: &str) -> Result<Json, String> {
+    text.parse().map_err(|error| format!(r#"{error}; it is JSON, such as true or '"yes"'"#))
 }
 
 impl Signal {

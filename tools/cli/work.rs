@@ -3,7 +3,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use tapebus::session::ChildAgent;
-use tapebus::{Command, Error, Finish, Registration, Until};
+use tapebus::{Finish, Registration, Until};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::cli::options::{Global, ProgramOptions, name_and_value, seconds, share};
@@ -82,14 +82,7 @@ impl Work {
                 () = signals.demand_a_stop(&finish) => None,
             };
             // The command that we reached the directory through has gone, so it is ours or another's now.
-            let may_be_orphaned =
-                bus.directory().is_none() && ended.is_some() && !signals.has_asked;
-            if may_be_orphaned
-                && matches!(
-                    bus.call(Command::Settings {}).await,
-                    Err(Error::Closed | Error::OutcomeUnknown(_))
-                )
-            {
+            if ended.is_some() && !signals.has_asked && bus.is_orphaned().await {
                 continue;
             }
             if let Some(server) = server {

@@ -75,6 +75,20 @@ fn parking_waits_for_other_steps_but_not_for_the_one_that_it_is_within() {
 }
 
 #[test]
+fn two_steps_that_both_wait_do_not_wait_for_each_other() {
+    check(
+        "
+        register w can=work
+        publish m to=work     -> deliver m w
+        step a to=x by=w/m    -> run a
+        step b to=y by=w/m    -> run b
+        wait_for w a name=one
+        wait_for w b name=two -> a lease_lost; b parked; stop m w parked
+    ",
+    );
+}
+
+#[test]
 fn a_handler_cannot_approve_itself_and_cancelling_ends_the_wait() {
     let mut script = Script::new();
     script.run(

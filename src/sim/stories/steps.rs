@@ -131,7 +131,7 @@ fn a_new_call_that_overtakes_the_repeat_of_an_old_one_only_waits_for_it() {
 }
 
 #[test]
-fn a_call_that_was_cut_off_or_is_within_a_reworded_step_is_guarded_and_one_that_failed_is_not() {
+fn a_call_that_may_have_happened_is_guarded_even_within_a_reworded_step_and_a_refused_one_is_not() {
     let first = |ending: &str| {
         let mut script = Script::new();
         script.run(&format!(
@@ -140,7 +140,7 @@ fn a_call_that_was_cut_off_or_is_within_a_reworded_step_is_guarded_and_one_that_
             publish m to=work                                -> deliver m w
             step outer to=x payload=1 by=w/m                 -> run outer
             step a to=refund type=tool_call by=w/outer       -> run a
-            {ending} w a
+            {ending}
             crash
             register w can=work                              -> deliver m w attempt=2
             step reworded to=x payload=2 by=w/m              -> run reworded
@@ -149,9 +149,10 @@ fn a_call_that_was_cut_off_or_is_within_a_reworded_step_is_guarded_and_one_that_
         [script.say("step b to=refund type=tool_call by=w/reworded"), script.say("advance 5s")]
             .concat()
     };
-    assert_eq!(first("complete"), ["b diverged", "stop m w diverged"]);
-    assert_eq!(first("abandon"), ["b diverged", "stop m w diverged"]);
-    assert_eq!(first("fail"), ["run b"]);
+    assert_eq!(first("complete w a"), ["b diverged", "stop m w diverged"]);
+    assert_eq!(first("abandon w a"), ["b diverged", "stop m w diverged"]);
+    assert_eq!(first("fail w a"), ["b diverged", "stop m w diverged"]);
+    assert_eq!(first("fail w a retry=false"), ["run b"]);
 }
 
 #[test]
@@ -170,6 +171,43 @@ fn a_dead_tool_call_that_the_handler_made_good_itself_is_not_run_again() {
         register w can=work                         -> deliver m w attempt=2
         request a to=refund type=tool_call by=w/m   -> a failed
         request b to=refund type=tool_call by=w/m   -> b result 1
+    ",
+    );
+}
+
+#[test]
+fn a_failed_call_that_was_made_good_in_other_words_is_not_run_again() {
+    check(
+        "
+        register w can=work
+        publish m to=work                                -> deliver m w
+        step a to=refund type=tool_call payload=1 by=w/m -> run a
+        fail w a
+        step b to=refund type=tool_call payload=2 by=w/m -> run b
+        complete w b result=1
+        crash
+        register w can=work                              -> deliver m w attempt=2
+        step a to=refund type=tool_call payload=1 by=w/m -> a failed
+    ",
+    );
+}
+
+#[test]
+fn a_step_that_runs_again_within_one_attempt_is_guarded_too_but_not_while_another_step_is_busy() {
+    check(
+        "
+        register w can=work
+        publish m to=work                                -> deliver m w
+        step s to=x by=w/m                               -> run s
+        step a to=refund type=tool_call payload=1 by=w/s -> run a
+        complete w a
+        fail w s
+        step s to=x by=w/m                               -> run s
+        step slow to=y by=w/m                            -> run slow
+        step b to=refund type=tool_call payload=2 by=w/s
+        advance 1m
+        complete w slow
+        advance 5s                                       -> b diverged; stop m w diverged
     ",
     );
 }

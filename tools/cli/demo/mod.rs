@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use tapebus::corpus::{self, Filter, Writer};
-use tapebus::replay::Replay;
+use tapebus::replay::{Player, Replay};
 use tapebus::session::{ChildAgent, Program};
 use tapebus::{Bus, Message, Registration, Report, Selection, Until, json};
 
@@ -77,12 +77,12 @@ pub async fn run(global: &Global) -> Result<()> {
         ("3. The same writer is replayed.", "write"),
         ("4. A changed writer is replayed.", "write-changed"),
     ] {
-        let verdict =
-            Replay::new("writer").corpus(&path)?.run_program(program(role)?, Vec::new()).await?;
+        let verdict = Replay::new("writer")
+            .corpus(&path)?
+            .run(Player::program(program(role)?, Vec::new()))
+            .await?;
         writeln!(out, "\n{heading}\n")?;
-        crate::cli::replay::describe(&verdict)
-            .iter()
-            .try_for_each(|line| writeln!(out, "   {line}"))?;
+        verdict.to_string().lines().try_for_each(|line| writeln!(out, "   {line}"))?;
         failed.push(verdict.failed);
     }
     ensure!(asked == run && failed == [0, 1], "the demo did not go as its script says");

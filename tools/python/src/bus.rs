@@ -85,6 +85,11 @@ impl Bus {
         self.bus.is_replay()
     }
 
+    fn is_orphaned(&self) -> Pending {
+        let bus = self.bus.clone();
+        Pending::new(async move { Ok(Value::of(&bus.is_orphaned().await)) })
+    }
+
     fn close(&self) -> Pending {
         let (bus, server) = (self.bus.clone(), self.server.lock().take());
         Pending::new(async move {

@@ -5,6 +5,7 @@
 mod bus;
 mod pending;
 mod port;
+mod replay;
 mod task;
 mod team;
 
@@ -16,7 +17,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        bus::Bus, pending::Pending, pending::Refusal, port::Port, task::Task, team::Job, team::Team,
+        bus::Bus, pending::Pending, pending::Refusal, port::Port, replay::case_ids, replay::replay,
+        task::Task, team::Job, team::Team,
     };
 
     #[pyfunction]

@@ -18,6 +18,7 @@ pub struct Task(pub Delivery);
 struct Raised {
     error: String,
     retry: bool,
+    unstorable: bool,
     unavailable: bool,
     retry_after: Option<f64>,
     /// Of the HTTP answer that an SDK's exception carries.
@@ -26,7 +27,11 @@ struct Raised {
 }
 
 pub fn failure(raised: &str) -> Result<Failure, Trouble> {
-    let Raised { error, retry, unavailable, retry_after, status, headers } = parse(raised)?;
+    let Raised { error, retry, unstorable, unavailable, retry_after, status, headers } =
+        parse(raised)?;
+    if unstorable {
+        return Ok(Failure::unstorable(error));
+    }
     let outage = status.and_then(|status| {
         Failure::of_outage(status, |name| headers.get(name).map(String::as_str), &error)
     });

@@ -66,6 +66,10 @@ class Permanent(Failure):
     """A failure that no retry would mend. The message is dead at once."""
 
 
+class Unstorable(Permanent):
+    """The work was done, but its result is no JSON."""
+
+
 class Unavailable(Failure):
     """An outage, such as no connection, a 429 or a 5xx. It costs no attempt."""
 
@@ -103,7 +107,8 @@ def describe(error: BaseException) -> dict[str, object]:
     text = str(error) if isinstance(error, Failure) else f"{type(error).__name__}: {error}"
     return {
         "error": text.encode(errors="backslashreplace").decode(),
-        "retry": not isinstance(error, Permanent),
+        "retry": not isinstance(error, Permanent | Invalid),
+        "unstorable": isinstance(error, Unstorable),
         "unavailable": isinstance(error, Unavailable) or type(error).__name__ in _UNREACHABLE,
         "retry_after": error.retry_after if isinstance(error, Failure) else None,
         "status": status if isinstance(status, int) and 100 <= status < 600 else None,

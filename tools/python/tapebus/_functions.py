@@ -44,10 +44,11 @@ class Handler(Function):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        required = [parameter for parameter in self.parameters if parameter.default is parameter.empty]
-        if len(required) not in (1, 2):
+        # A default with no annotation is how a lambda binds a variable.
+        taken = [it for it in self.parameters if it.default is it.empty or it.annotation is not it.empty]
+        if not taken or any(parameter.default is parameter.empty for parameter in taken[2:]):
             raise TypeError(f"handler {self.name} must take (task) or (task, payload)")
-        self.payload_type = self.type_of(required[1]) if len(required) == 2 else None
+        self.payload_type = self.type_of(taken[1]) if len(taken) > 1 else None
 
     def arguments(self, task: Task, given: Task | BlockingTask) -> tuple[list[Any], Object]:
         if self.payload_type is None:
@@ -71,7 +72,9 @@ class Tool(Function):
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"tool {self.name}: a model cannot give {parameter}")
             kind = self.type_of(parameter)
-            if kind in (Task, BlockingTask) or (kind is Any and parameter.name == "task"):
+            if any(it in (Task, BlockingTask) for it in (kind, *typing.get_args(kind))) or (
+                kind is Any and parameter.name == "task"
+            ):
                 self.task_parameter = parameter.name
                 continue
             default = ... if parameter.default is parameter.empty else parameter.default

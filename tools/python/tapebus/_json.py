@@ -4,13 +4,17 @@ import functools
 import json
 from typing import TYPE_CHECKING, Any
 
-from ._errors import Permanent
+from ._errors import Permanent, Unstorable
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, set | frozenset):
+        # Its own order changes from process to process, and with it a step's id would.
+        return sorted(value, key=dumps)
+
     from pydantic_core import PydanticSerializationError, to_jsonable_python
 
     try:
@@ -30,7 +34,7 @@ def storable(result: object) -> str:
         if not text.isascii():
             text.encode()
     except (TypeError, ValueError) as error:
-        raise Permanent(f"the result cannot be stored: {error}") from None
+        raise Unstorable(error) from None
     return text
 
 

@@ -150,7 +150,7 @@ class Task:
             "output_schema": None if output is None else adapter(output).json_schema(),
             "model": model,
             "system": system,
-            "tools": tools,
+            "tools": None if tools is None else names(tools),
             "temperature": temperature,
             "max_tokens": max_tokens,
             "max_rounds": max_rounds,

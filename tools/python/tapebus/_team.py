@@ -102,18 +102,33 @@ async def serve(bus: Bus, *agents: Agent, drain: bool = False) -> None:
 def run(*agents: Agent, bus: str | os.PathLike[str] | None = None, drain: bool = False) -> None:
     """A program's main loop: opens the bus at this address, as `Bus` does, and runs the agents.
 
-    Ctrl-C ends it at once, at no attempt's cost. SIGTERM lets the handlers finish first.
+    Ctrl-C ends it at once, at no attempt's cost. A first SIGTERM lets the handlers finish.
     """
 
-    async def main() -> None:
+    is_finishing = False
+
+    async def main(opened: BlockingBus) -> None:
         jobs = Jobs(agents, drain)
-        with _handling(signal.SIGTERM, lambda *_: jobs.team.finish()):
+
+        def finish(*_: object) -> None:
+            nonlocal is_finishing
+            if is_finishing:
+                raise KeyboardInterrupt
+            is_finishing = True
+            jobs.team.finish()
+
+        with _handling(signal.SIGTERM, finish):
             await jobs.serve(opened._twin._native)
 
     # With a handler of our own in place asyncio installs none, so Ctrl-C also stops code that blocks the loop.
     interrupt = functools.partial(signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), _handling(signal.SIGINT, interrupt), BlockingBus(bus) as opened:
-        asyncio.run(main())
+    with contextlib.suppress(KeyboardInterrupt), _handling(signal.SIGINT, interrupt):
+        while True:
+            with BlockingBus(bus) as opened:
+                asyncio.run(main(opened))
+                # If the program that held the directory has gone, it is ours or another's now.
+                if is_finishing or refusing(opened._twin._native.is_orphaned().wait) != "true":
+                    return
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Real processes, killed or interrupted."""
 
 import json
+import os
 import signal
 import subprocess
 import threading
@@ -137,3 +138,18 @@ def test_a_handler_that_blocks_python_stops_no_heartbeat(server, start):
         start(SHOP)
         assert bus.request("shop", 2, type="block", id="m") == 1
         assert len(bus.show("m")["attempts"]) == 1
+
+
+def test_programs_that_start_together_share_the_directory_and_one_takes_it_over(server, start):
+    server.respond = lambda *_: Say("served")
+    program = "import sys, tapebus; agent = tapebus.Agent(sys.argv[1], model='openai/test'); tapebus.run(agent)"
+    programs = {start("-c", program, name).pid: name for name in "abc"}
+    wait_until(Path(".tapebus/server.json").exists)
+    holder = json.loads(Path(".tapebus/server.json").read_text())["pid"]
+    os.kill(holder, signal.SIGKILL)
+    wait_until(lambda: json.loads(Path(".tapebus/server.json").read_text())["pid"] != holder)
+    del programs[holder]
+    with tapebus.BlockingBus() as bus:
+        assert [bus.request(tapebus.Target.agent(name), "hi", timeout=60) for name in programs.values()] == [
+            "served"
+        ] * 2

@@ -79,3 +79,17 @@ def test_the_readmes_example(start):
 
 def test_the_command_can_start_itself():
     assert command("drill", "--kills", "1", "--crashes", "25")
+
+
+def test_under_work_a_program_may_print_half_a_line_and_close_a_bus_before_it_serves(bus, start):
+    program = """
+import tapebus
+print("loading", end="", flush=True)
+tapebus.BlockingBus("elsewhere").close()
+agent = tapebus.Agent("a", "work")
+agent.handler(lambda task: print("{}") or task.attempt)
+tapebus.run(agent)
+"""
+    start("-m", "tapebus", "work", "--agent", "a", "--", sys.executable, "-c", program)
+    assert bus.request("work", timeout=60) == 1
+    assert not Path("elsewhere").exists()

@@ -28,7 +28,7 @@ def test_handlers_are_chosen_by_type_and_payloads_are_typed(bus):
     agent = agent_of(lambda task: f"other {task.payload}")
 
     @agent.on("order")
-    async def order(task, order: Order):
+    async def order(task, order: Order | None = None):
         return Order(order.number + 1, order.placed)
 
     with tapebus.running(bus, agent):
@@ -212,3 +212,19 @@ def test_a_fork_cannot_use_its_parents_handle_but_can_open_its_own(bus):
             os._exit(0)
     os.waitpid(child, 0)
     assert bus.show("m")["message"]["payload"] == "from the fork"
+
+
+def test_a_step_that_is_cancelled_as_it_begins_is_the_same_step_when_it_is_tried_again(bus):
+    runs = []
+
+    async def handler(task):
+        first = asyncio.ensure_future(task.step("charge", None, asyncio.Event().wait))
+        await asyncio.sleep(0)
+        first.cancel()
+        await task.extend()
+        await task.step("charge", None, lambda: runs.append(task.key))
+        assert task.attempt == 2
+
+    with tapebus.running(bus, agent_of(handler)):
+        bus.request("work")
+    assert len(runs) == 1

@@ -174,3 +174,12 @@ def test_one_line_of_the_registry_changes_the_provider_and_no_key_follows_it_els
 def test_an_agent_whose_model_cannot_work_takes_no_message(bus, model, words):
     with pytest.raises(ValueError, match=words), tapebus.running(bus, tapebus.Agent("a", "ask", model=model)):
         pass
+
+
+def test_a_tool_whose_result_cannot_be_stored_ends_the_chat_before_it_is_called_again(server, bus):
+    agent, refunds = tapebus.Agent("a", "ask", model="openai/test"), []
+    agent.tool(name="refund")(lambda: refunds.append(1) or object())
+    server.respond = lambda *_: Say(calls=[("refund", "{}")])
+    with tapebus.running(bus, agent), pytest.raises(tapebus.Failed, match="cannot be stored"):
+        bus.request("ask", "hello")
+    assert refunds == [1]

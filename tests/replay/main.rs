@@ -2,9 +2,12 @@
 
 #![allow(missing_docs)]
 
+mod rules;
+mod runs;
+
 use serde_json::Value;
 use tapebus::corpus::{self, Filter, Writer};
-use tapebus::replay::Replay;
+use tapebus::replay::{Replay, Rules, Verdict};
 use tapebus::{Agent, Bus, Completion, ContextChange, Delivery, Failure, Message, Until, json};
 use tempfile::TempDir;
 
@@ -41,7 +44,10 @@ impl Recording {
         let tool = Agent::new("tool")
             .capability("tool")
             .handle(|task: Delivery| async move { Ok(json!(task.message().seq)) });
-        tokio::spawn(tool.run(bus.clone()));
+        let echo = Agent::new("echo")
+            .capability("echo")
+            .handle(async |task: Delivery| Ok(task.message().payload.clone()));
+        tokio::spawn(Agent::run_team([tool, echo], bus.clone(), Until::CLOSED));
         bus.publish_all(tasks).await.unwrap();
         agent.run_until(bus.clone(), Until::DRAINED).await.unwrap();
         let (mut filter, mut writer) =
@@ -60,34 +66,49 @@ impl Recording {
         std::fs::read_to_string(self.0.path().join("corpus")).unwrap()
     }
 
-    async fn differences(&self, agent: Agent, ignored: &[&str]) -> Vec<String> {
-        let replay = Replay::new("planner").corpus(self.0.path().join("corpus")).unwrap();
-        let verdict = ignored
-            .iter()
-            .try_fold(replay, |replay, path| replay.ignore(path))
-            .unwrap()
-            .run(agent)
-            .await
-            .unwrap();
-        let differences = verdict.results.into_iter().flat_map(|result| result.differences);
-        let describe = |found: tapebus::replay::Difference| match found.note {
-            Some(note) => format!("{} {note}", found.path),
-            None => format!("{} {} {}", found.path, json!(found.expected), json!(found.actual)),
-        };
-        differences.map(describe).collect()
+    fn path(&self) -> std::path::PathBuf {
+        self.0.path().join("corpus")
     }
+
+    fn replay(&self) -> Replay {
+        Replay::new("planner").corpus(self.path()).unwrap()
+    }
+
+    /// `rules` is the text of a rules file.
+    async fn differences(&self, agent: Agent, rules: &str) -> Vec<String> {
+        described(
+            self.replay()
+                .rules(Rules::from_toml(rules).unwrap())
+                .unwrap()
+                .run(agent)
+                .await
+                .unwrap(),
+        )
+    }
+}
+
+fn described(verdict: Verdict) -> Vec<String> {
+    let describe = |found: tapebus::replay::Difference| match found.note {
+        Some(note) => format!("{} {note}", found.path),
+        None => format!("{} {} {}", found.path, json!(found.expected), json!(found.actual)),
+    };
+    verdict.results.into_iter().flat_map(|result| result.differences).map(describe).collect()
+}
+
+fn answering(result: Value) -> Agent {
+    Agent::new("planner").capability("plan").handle(move |_| std::future::ready(Ok(result.clone())))
 }
 
 #[tokio::test]
 async fn a_last_message_that_is_omitted_or_added_is_a_difference() {
     let recording = Recording::of_one(planner(json!([]), &["a", "b"])).await;
-    assert_eq!(recording.differences(planner(json!([]), &["a", "b"]), &[]).await, [""; 0]);
+    assert_eq!(recording.differences(planner(json!([]), &["a", "b"]), "").await, [""; 0]);
     assert_eq!(
-        recording.differences(planner(json!([]), &["a"]), &[]).await,
+        recording.differences(planner(json!([]), &["a"]), "").await,
         ["$.sent[1] recorded, but not sent"]
     );
     assert_eq!(
-        recording.differences(planner(json!([]), &["a", "b", "c"]), &[]).await,
+        recording.differences(planner(json!([]), &["a", "b", "c"]), "").await,
         ["$.sent[2] sent, but not recorded"]
     );
 }
@@ -97,14 +118,14 @@ async fn calls_get_their_own_answers_in_any_order_and_an_early_insertion_is_one_
     let recording =
         Recording::of_one(planner(json!([{"key": 1}, {"key": 2}, {"key": 3}]), &[])).await;
     assert_eq!(
-        recording.differences(planner(json!([{"key": 3}, {"key": 1}, {"key": 2}]), &[]), &[]).await,
+        recording.differences(planner(json!([{"key": 3}, {"key": 1}, {"key": 2}]), &[]), "").await,
         [""; 0]
     );
     let inserted = planner(json!([{"key": 0}, {"key": 1}, {"key": 2}, {"key": 3}]), &[]);
-    assert_eq!(recording.differences(inserted, &[]).await, ["$.sent[0] sent, but not recorded"]);
+    assert_eq!(recording.differences(inserted, "").await, ["$.sent[0] sent, but not recorded"]);
     let repeated = planner(json!([{"key": 1}, {"key": 2}, {"key": 3}, {"key": 3}]), &[]);
     assert_eq!(
-        recording.differences(repeated, &[]).await,
+        recording.differences(repeated, "").await,
         ["$.sent[3] sent more often than recorded: its answers are used up"]
     );
 }
@@ -112,10 +133,11 @@ async fn calls_get_their_own_answers_in_any_order_and_an_early_insertion_is_one_
 #[tokio::test]
 async fn an_ignored_argument_governs_the_look_up_and_hides_no_other_change() {
     let refund = |why, amount| planner(json!([{"key": 1, "why": why, "amount": amount}]), &[]);
-    let (recording, why) = (Recording::of_one(refund("late", 10)).await, "$.sent[*].payload.why");
-    assert_eq!(recording.differences(refund("delayed", 10), &[why]).await, [""; 0]);
+    let (recording, why) =
+        (Recording::of_one(refund("late", 10)).await, "ignore = '$.sent[*].payload.why'");
+    assert_eq!(recording.differences(refund("delayed", 10), why).await, [""; 0]);
     assert_eq!(
-        recording.differences(refund("delayed", 99), &[why]).await,
+        recording.differences(refund("delayed", 99), why).await,
         ["$.sent[0].payload.amount 10 99", r#"$.result["1"] 2 null"#]
     );
 }
@@ -132,7 +154,7 @@ async fn only_the_calls_of_the_attempt_that_completed_are_expected() {
             Ok(kept)
         })
     };
-    assert_eq!(Recording::of_one(agent(true)).await.differences(agent(false), &[]).await, [""; 0]);
+    assert_eq!(Recording::of_one(agent(true)).await.differences(agent(false), "").await, [""; 0]);
 }
 
 #[tokio::test]
@@ -150,7 +172,7 @@ async fn each_case_reads_the_context_that_it_pinned() {
     assert!(recording.text().contains(
         r#"{"context":{"conversation_id":"chat","snapshot_version":3,"append":{"turns":[2]}}}"#
     ));
-    assert_eq!(recording.differences(agent, &[]).await, [""; 0]);
+    assert_eq!(recording.differences(agent, "").await, [""; 0]);
 }
 
 #[tokio::test]
@@ -170,5 +192,5 @@ async fn a_credential_is_in_no_corpus_and_its_agent_still_replays_clean() {
     assert!(
         !recording.text().contains(&key) && recording.text().matches("<redacted:").count() == 4
     );
-    assert_eq!(recording.differences(agent, &[]).await, [""; 0]);
+    assert_eq!(recording.differences(agent, "").await, [""; 0]);
 }
