@@ -49,9 +49,10 @@ impl Bus {
         })
     }
 
-    fn call(&self, command: &str) -> Result<Pending, Trouble> {
-        let (bus, command) = (self.bus.clone(), command.parse::<Command>()?);
-        Ok(Pending::new(async move { Ok(Value::of(&bus.call(command).await?)) }))
+    /// It is parsed on the bus's side, since the interpreter's thread is the scarce one.
+    fn call(&self, command: String) -> Pending {
+        let bus = self.bus.clone();
+        Pending::new(async move { Ok(Value::of(&bus.call(command.parse::<Command>()?).await?)) })
     }
 
     fn put_artifact(&self, artifact: &str, content: Content) -> Result<Pending, Trouble> {

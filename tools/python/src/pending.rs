@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use serde::Serialize;
 use tapebus::{Error, Failure, Json};
 use tokio::runtime::{Builder, Handle};
-use tokio::task::AbortHandle;
+use tokio::sync::oneshot;
 
 use crate::bus::Bus;
 use crate::port::{Event, Port};
@@ -74,7 +74,7 @@ pub fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, Trouble> {
 }
 
 /// One thread, so that calls reach the bus in the order that they were started.
-fn runtime() -> Handle {
+pub fn runtime() -> Handle {
     static RUNTIME: Mutex<Option<(u32, Handle)>> = Mutex::new(None);
     let (mut held, process) = (RUNTIME.lock(), std::process::id());
     // A fork leaves the thread behind.
@@ -95,32 +95,44 @@ pub type Outcome = Result<Value, Trouble>;
 #[pyclass(frozen)]
 pub struct Pending {
     work: Mutex<Option<Pin<Box<dyn Future<Output = Outcome> + Send>>>>,
-    running: Mutex<Option<AbortHandle>>,
+    canceller: Mutex<Option<oneshot::Sender<()>>>,
 }
 
 impl Pending {
     pub fn new(work: impl Future<Output = Outcome> + Send + 'static) -> Self {
-        Self { work: Mutex::new(Some(Box::pin(work))), running: Mutex::default() }
+        Self { work: Mutex::new(Some(Box::pin(work))), canceller: Mutex::default() }
     }
 
-    fn spawn(&self, report: impl FnOnce(Outcome) + Send + 'static) {
-        let work = self.work.lock().take().expect("a call is waited for once");
-        *self.running.lock() = Some(runtime().spawn(async { report(work.await) }).abort_handle());
+    fn running(
+        &self,
+        report: impl FnOnce(Outcome) + Send + 'static,
+    ) -> impl Future<Output = ()> + Send + 'static {
+        let (work, (canceller, cancelled)) =
+            (self.work.lock().take().expect("a call is waited for once"), oneshot::channel());
+        *self.canceller.lock() = Some(canceller);
+        async {
+            tokio::select! {
+                biased;
+                outcome = work => report(outcome),
+                Ok(()) = cancelled => {}
+            }
+        }
     }
 }
 
 #[pymethods]
 impl Pending {
-    /// Has the outcome come through an event loop's port, under `token`.
-    fn start(&self, port: &Port, token: u64) {
-        let port = port.clone();
-        self.spawn(move |outcome| port.send(token, Event::Settled(outcome)));
+    /// Has the outcome come through an event loop's port, under `token`. True if that wants a flush.
+    fn start(&self, port: &Port, token: u64) -> bool {
+        let back = port.clone();
+        let running = self.running(move |outcome| back.send(token, Event::Settled(outcome)));
+        port.post(|| drop(tokio::spawn(running)))
     }
 
     /// Blocks this thread, but not the interpreter.
     fn wait(&self, py: Python<'_>) -> PyResult<Value> {
         let (report, outcome) = mpsc::channel();
-        self.spawn(move |settled| drop(report.send(settled)));
+        runtime().spawn(self.running(move |settled| drop(report.send(settled))));
         let outcome = Mutex::new(outcome);
         loop {
             match py.detach(|| outcome.lock().recv_timeout(SIGNAL_CHECK)) {
@@ -136,6 +148,6 @@ impl Pending {
     }
 
     fn cancel(&self) {
-        self.running.lock().iter().for_each(AbortHandle::abort);
+        self.canceller.lock().take().map(|canceller| canceller.send(()));
     }
 }

@@ -1,16 +1,19 @@
 //! How the bus's threads reach an event loop without taking the interpreter: a list, and a socket
-//! that the loop watches.
+//! that the loop watches. What the loop starts goes the other way in batches, since waking a thread
+//! costs more than a call does.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use tokio::sync::Notify;
 
-use crate::pending::Outcome;
+use crate::pending::{Outcome, runtime};
 use crate::team::Job;
 
 pub enum Event {
@@ -30,9 +33,44 @@ struct Shared {
     events: Mutex<Vec<(u64, Event)>>,
     bell: UnixStream,
     ear: UnixStream,
+    /// `None` while nothing is carrying it over.
+    outgoing: Mutex<Option<Vec<Errand>>>,
+    flushed: Notify,
 }
 
+type Errand = Box<dyn FnOnce() + Send>;
+
+/// The longest that an errand waits for a flush, which a handler that blocks the loop would put off.
+const LINGER: Duration = Duration::from_millis(1);
+
 impl Port {
+    /// Has the bus's side run an errand, in order. True if the loop should now schedule a flush.
+    pub fn post(&self, errand: impl FnOnce() + Send + 'static) -> bool {
+        let mut outgoing = self.0.outgoing.lock();
+        if let Some(errands) = &mut *outgoing {
+            errands.push(Box::new(errand));
+            return errands.len() == 1;
+        }
+        *outgoing = Some(vec![Box::new(errand)]);
+        runtime().spawn(self.clone().carry());
+        false
+    }
+
+    async fn carry(self) {
+        loop {
+            let errands = {
+                let mut outgoing = self.0.outgoing.lock();
+                let Some(errands) = outgoing.take().filter(|errands| !errands.is_empty()) else {
+                    return;
+                };
+                *outgoing = Some(Vec::new());
+                errands
+            };
+            errands.into_iter().for_each(|errand| errand());
+            let _ = tokio::time::timeout(LINGER, self.0.flushed.notified()).await;
+        }
+    }
+
     /// The bell rings only for the first of a batch.
     pub fn send(&self, token: u64, event: Event) {
         let mut events = self.0.events.lock();
@@ -51,7 +89,17 @@ impl Port {
         let (bell, ear) = UnixStream::pair()?;
         bell.set_nonblocking(true)?;
         ear.set_nonblocking(true)?;
-        Ok(Self(Arc::new(Shared { events: Mutex::default(), bell, ear })))
+        Ok(Self(Arc::new(Shared {
+            events: Mutex::default(),
+            bell,
+            ear,
+            outgoing: Mutex::default(),
+            flushed: Notify::new(),
+        })))
+    }
+
+    fn flush(&self) {
+        self.0.flushed.notify_one();
     }
 
     fn fileno(&self) -> RawFd {

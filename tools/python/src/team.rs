@@ -109,6 +109,7 @@ impl Team {
 pub struct Job {
     #[pyo3(get)]
     number: u64,
+    port: Port,
     delivery: Delivery,
     report: Mutex<Option<oneshot::Sender<Result<Completion, Failure>>>>,
 }
@@ -118,7 +119,15 @@ impl Job {
         static LAST: AtomicU64 = AtomicU64::new(0);
         let (number, (report, outcome)) =
             (LAST.fetch_add(1, Ordering::Relaxed), oneshot::channel());
-        port.send(token, Event::Start(Self { number, delivery, report: Some(report).into() }));
+        port.send(
+            token,
+            Event::Start(Self {
+                number,
+                port: port.clone(),
+                delivery,
+                report: Some(report).into(),
+            }),
+        );
         let mut unanswered = Unanswered(Some((port, token, number)));
         // Python drops a job only as it shuts down or parks, which must cost no attempt.
         let Ok(outcome) = outcome.await else { return std::future::pending().await };
@@ -126,8 +135,12 @@ impl Job {
         outcome
     }
 
-    fn end(&self, outcome: Result<Completion, Failure>) {
-        self.report.lock().take().map(|report| report.send(outcome));
+    /// True if the port wants a flush.
+    fn end(&self, outcome: Result<Completion, Failure>) -> bool {
+        self.report
+            .lock()
+            .take()
+            .is_some_and(|report| self.port.post(|| drop(report.send(outcome))))
     }
 }
 
@@ -152,16 +165,15 @@ impl Job {
         Task(self.delivery.clone())
     }
 
-    fn complete(&self, result: &str, extras: Option<&str>) -> Result<(), Trouble> {
+    fn complete(&self, result: &str, extras: Option<&str>) -> Result<bool, Trouble> {
         let mut completion = Completion::new(result.parse::<Json>()?);
         if let Some(Extras { send, context }) = extras.map(parse).transpose()? {
             (completion.send, completion.context) = (send, context);
         }
-        self.end(Ok(completion));
-        Ok(())
+        Ok(self.end(Ok(completion)))
     }
 
-    fn fail(&self, raised: &str) -> Result<(), Trouble> {
+    fn fail(&self, raised: &str) -> Result<bool, Trouble> {
         failure(raised).map(|failure| self.end(Err(failure)))
     }
 }

@@ -82,7 +82,9 @@ class Bus:
 
     async def publish(self, to: To, payload: Any = None, **fields: Unpack[Fields]) -> Object:
         """Stores a message, and returns its `id`, `seq` and `duplicate`. A known id stores nothing."""
-        return dict(await self.call("publish", message=message(to, payload, **fields)))
+        command = dumps({"publish": {"message": message(to, payload, **fields)}})
+        receipt: Object = loads(await self._waiter.settle(self._native.call, command))
+        return receipt
 
     async def publish_all(self, messages: Iterable[Object]) -> list[Object]:
         """Stores messages in order under one sync. If one is refused, those before it are still stored."""

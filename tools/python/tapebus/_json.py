@@ -1,38 +1,41 @@
-"""Python values as JSON, and back. pydantic is slow to import, so only typed code loads it."""
+"""Python values as JSON, and back. pydantic itself is slow to import, so only typed code loads it."""
 
 import functools
 import json
 from typing import TYPE_CHECKING, Any
+
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from ._errors import Permanent, Unstorable
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
+loads = from_json
 
-def _plain(value: object) -> object:
-    if isinstance(value, set | frozenset):
-        # Its own order changes from process to process, and with it a step's id would.
-        return sorted(value, key=dumps)
 
-    from pydantic_core import PydanticSerializationError, to_jsonable_python
-
+def dumps(value: object) -> str:
     try:
-        return to_jsonable_python(value)
-    except PydanticSerializationError:
-        raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON") from None
+        return to_json(value).decode()
+    except PydanticSerializationError as error:
+        raise TypeError(str(error)) from None
 
 
-dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain).encode
-loads = json.loads
+def steady(value: object) -> str:
+    """As `dumps`, for what a call's id comes from. A set's own order changes from process to process."""
+
+    def plain(value: object) -> object:
+        return sorted(value, key=steady) if isinstance(value, set | frozenset) else loads(dumps(value))
+
+    return json.dumps(value, default=plain)
 
 
 def storable(result: object) -> str:
     """A result that cannot be stored is not worked out again, which would only have its effect again."""
     try:
         text = dumps(result)
-        if not text.isascii():
-            text.encode()
+        if "NaN" in text or "Infinity" in text:
+            loads(text, allow_inf_nan=False)
     except (TypeError, ValueError) as error:
         raise Unstorable(error) from None
     return text

@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 from . import _native as native
 from ._bus import Bus
 from ._errors import Failed, Timeout, describe
-from ._json import adapter, dumps, loads, storable, validated
+from ._json import adapter, dumps, loads, steady, storable, validated
 from ._messages import Answer, Fields, Object, To, message, names
 from ._waiting import Waiter
 
@@ -26,6 +26,7 @@ class Task:
     def __init__(self, own: native.Task, waiter: Waiter) -> None:
         self._own = own
         self._waiter = waiter
+        self._payload: tuple[Any, ...] = ()
         #: Whether the attempt is over. An `async def` handler is also cancelled; a plain one can only look here.
         self.cancelled = False
 
@@ -40,9 +41,12 @@ class Task:
         """The whole envelope."""
         return dict(loads(self._own.message()))
 
-    @functools.cached_property
+    @property
     def payload(self) -> Any:
-        return loads(self._own.payload())
+        # Before Python 3.12, `cached_property` takes a lock that costs more than the parsing.
+        if not self._payload:
+            self._payload = (loads(self._own.payload()),)
+        return self._payload[0]
 
     @property
     def attempt(self) -> int:
@@ -64,7 +68,7 @@ class Task:
 
     async def _call(self, op: str, /, **fields: Any) -> Any:
         task = self._native
-        return await self._settle(task.call, dumps({op: {"lease": task.lease(), **fields}}))
+        return await self._settle(task.call, steady({op: {"lease": task.lease(), **fields}}))
 
     async def send(self, to: To, payload: Any = None, **fields: Unpack[Fields]) -> Object:
         """Sends a child message at once. A later attempt does not send it twice."""
@@ -78,11 +82,11 @@ class Task:
 
     async def broadcast(self, payload: Any) -> Object:
         """Sends to every other member of the message's scope."""
-        return dict(await self._settle(self._native.broadcast, dumps(payload)))
+        return dict(await self._settle(self._native.broadcast, steady(payload)))
 
     async def reply(self, payload: Any) -> Object:
         """Sends a `task_response` at once. The final answer needs none of this: it is the handler's result."""
-        return dict(await self._settle(self._native.reply, dumps(payload)))
+        return dict(await self._settle(self._native.reply, steady(payload)))
 
     async def open_scope(self, name: str, members: str | Iterable[str] = ()) -> str:
         """Opens a scope for a subtask, within the message's own, and returns its id. Every attempt gets the same."""
@@ -90,7 +94,7 @@ class Task:
 
     async def call_tool(self, name: str, /, **arguments: Any) -> Any:
         """Calls one of the agent's tools, or else whoever offers the capability of this name."""
-        return await self._settle(self._native.call_tool, name, dumps(arguments))
+        return await self._settle(self._native.call_tool, name, steady(arguments))
 
     async def step(self, name: str, input: Any, work: Callable[[], Any], *, returns: Any = None) -> Any:
         """Runs `work()` once, however often the message is tried. It may be plain or async, and call any SDK.
@@ -98,7 +102,7 @@ class Task:
         A later attempt with the same `name` and `input` gets the stored result. So every attempt gets it as plain JSON
         values, or as the type `returns`. A step that fails or is cut off runs again, with the same `key`.
         """
-        step = await self._waiter.settle(self._native.begin_step, dumps(message(name, input, type="step")))
+        step = await self._waiter.settle(self._native.begin_step, steady(message(name, input, type="step")))
         result = step if isinstance(step, str) else await self._run_step(step, work)
         return loads(result) if returns is None else validated(returns, result, "result")
 
@@ -157,7 +161,7 @@ class Task:
             "stream": stream,
         }
         read = None if output is None else functools.partial(validated, output, what="output")
-        asked = dumps({name: value for name, value in given.items() if value is not None})
+        asked = steady({name: value for name, value in given.items() if value is not None})
         answer = Answer(**await self._settle(self._native.chat, asked, read))
         answer.value = read(answer.text) if read else None
         return answer
@@ -170,7 +174,7 @@ class Task:
         self, turns: Sequence[Mapping[str, Any]], tokens: int, *, model: str | None = None
     ) -> list[Object]:
         """As `recall`, for a chat that you keep yourself. It keeps each message that has `"important": True`."""
-        return list(await self._settle(self._native.remember, tokens, model, dumps(turns)))
+        return list(await self._settle(self._native.remember, tokens, model, steady(turns)))
 
     async def context(self) -> Any:
         """The conversation's state that the message pinned, or None if it belongs to no conversation."""

@@ -63,12 +63,12 @@ class Jobs:
 
     async def _work(self, function: Function, job: native.Job, task: Task) -> None:
         try:
-            result = await function.call(task)
+            result, extras = await function.call(task), None
             if isinstance(result, Completion):
-                extras = {"send": list(result.send), "context": context_change(result.state, result.append)}
-                refusing(job.complete, storable(result.result), storable(extras))
-            else:
-                job.complete(storable(result), None)
+                change = context_change(result.state, result.append)
+                result, extras = result.result, storable({"send": list(result.send), "context": change})
+            if refusing(job.complete, storable(result), extras):
+                self._loop.call_soon(self._port.native.flush)
         except Parked:
             pass
         except KeyboardInterrupt:
@@ -80,6 +80,7 @@ class Jobs:
             await asyncio.sleep(0)
             if not task.cancelled:
                 job.fail(dumps(describe(error)))
+                self._port.native.flush()
                 log.warning("%s failed: %r", function.name, error, exc_info=not isinstance(error, Failure | Error))
         finally:
             self._running.pop(job.number, None)

@@ -52,7 +52,8 @@ class Waiter:
         port, future = Port.of(loop), loop.create_future()
         pending, token = refusing(call, *arguments), next(port.tokens)
         port.futures[token] = future
-        pending.start(port.native, token)
+        if pending.start(port.native, token):
+            loop.call_soon(port.native.flush)
         try:
             outcome = await future
         except asyncio.CancelledError:
