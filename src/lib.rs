@@ -51,17 +51,17 @@ mod agent;
 #[cfg(feature = "models")]
 pub mod chat;
 
-#[cfg(any(feature = "process", feature = "server"))]
+#[cfg(feature = "process")]
 pub mod session;
-
-#[cfg(feature = "server")]
-pub mod server;
 
 #[cfg(feature = "replay")]
 pub mod corpus;
 
 #[cfg(feature = "replay")]
 pub mod replay;
+
+#[cfg(feature = "server")]
+pub mod server;
 
 #[cfg(any(test, feature = "simulator"))]
 pub mod sim;

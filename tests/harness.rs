@@ -143,3 +143,31 @@ async fn closing_ends_agents_and_waits_and_frees_the_directory() {
     assert!(matches!(delivery.complete(json!(1)).await, Err(Error::Closed)));
     assert_eq!(Bus::open(&directory).await.unwrap().show("m").await.unwrap().state, State::Queued);
 }
+
+#[tokio::test]
+async fn spans_have_messaging_names_and_the_trace_context_but_no_payload() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let spans =
+        tracing_subscriber::fmt().with_span_events(tracing_subscriber::fmt::format::FmtSpan::CLOSE);
+    let _guard = tracing::subscriber::set_default(
+        spans.with_writer(Arc::new(log.reopen().unwrap())).finish(),
+    );
+    let (bus, _directory) = open().await;
+    let mut message = Message::to("work", json!("private")).with_id("m1");
+    message.tags.insert("traceparent".into(), "00-abc-def-01".into());
+    bus.publish(message).await.unwrap();
+    let agent = Agent::new("w").capability("work").handle(|task: Delivery| async move {
+        task.step("look", json!("private"), async |_| Ok(1)).await?;
+        Ok(json!("private"))
+    });
+    agent.run_until(bus, Until::DRAINED).await.unwrap();
+    let log = std::fs::read_to_string(log).unwrap();
+    for name in ["send work", "process work", "process look"] {
+        let (_, span) = log.split_once(&format!("otel.name={name} ")).expect(&log);
+        let span = span.split('}').next().unwrap();
+        assert!(span.contains(r#"messaging.system="tapebus""#), "{span}");
+        // A step's span is within its handler's.
+        assert!(span.contains("00-abc-def-01") || name == "process look", "{span}");
+    }
+    assert!(!log.contains("private"), "{log}");
+}

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use tokio::task::{AbortHandle, JoinError, JoinSet};
+use tracing::Instrument;
 
 pub use self::tools::Tool;
 pub use self::until::{Finish, Until};
@@ -238,7 +239,7 @@ struct Running {
 
 impl Running {
     fn start(&mut self, handler: Option<Handler>, delivery: Delivery) {
-        let task = self.tasks.spawn(attempt(handler, delivery.clone()));
+        let task = self.tasks.spawn(attempt(handler, delivery.clone()).instrument(delivery.span()));
         self.by_lease.insert(delivery.lease(), (task, delivery));
     }
 
@@ -276,7 +277,11 @@ async fn attempt(handler: Option<Handler>, delivery: Delivery) -> LeaseId {
     };
     let answered = match outcome {
         Ok(completion) => delivery.complete(completion).await,
-        Err(failure) => delivery.fail(failure).await,
+        Err(failure) => {
+            tracing::Span::current()
+                .record("error.type", if failure.unavailable { "unavailable" } else { "failed" });
+            delivery.fail(failure).await
+        }
     };
     if let Err(error) = answered {
         fail_if_refused(&delivery, &error).await;

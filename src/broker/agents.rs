@@ -292,6 +292,7 @@ impl Broker {
             state: None,
             performance: Performance::default(),
         };
+        self.records.meet(&agent.namespace, &agent.name);
         self.agents.by_name.insert((agent.namespace.clone(), agent.name.clone()), id);
         self.agents.by_id.insert(id, agent);
         self.change_offer(id, registration)

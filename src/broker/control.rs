@@ -169,7 +169,7 @@ impl Broker {
     }
 
     /// All that a hold could be on, for a message on this route: its addressee and its scopes.
-    fn holdable(&self, route: &Route) -> impl Iterator<Item = Addressee> {
+    pub(super) fn holdable(&self, route: &Route) -> impl Iterator<Item = Addressee> {
         self.scopes_around(route.guard.scope())
             .map(|scope| scope.addressee())
             .chain([route.addressee()])

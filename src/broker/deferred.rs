@@ -76,14 +76,11 @@ impl Broker {
         idle.iter().flat_map(|parent| self.running_steps(*parent)).any(|step| !idle.contains(&step))
     }
 
-    /// Notes that a handler, or one of its steps, has made a call or ended.
-    pub(super) fn stir_deferred(&mut self, sender: Seq) {
-        if !self.deferred.by_handler.is_empty() {
-            let handler = Some(self.handler_of(sender));
-            self.deferred
-                .stirred
-                .extend(handler.filter(|handler| self.deferred.by_handler.contains_key(handler)));
-        }
+    /// Has a handler's calls decided afresh, if it has any.
+    pub(super) fn stir_deferred(&mut self, handler: Seq) {
+        self.deferred
+            .stirred
+            .extend(self.deferred.by_handler.contains_key(&handler).then_some(handler));
     }
 
     /// Decides one handler's calls afresh. False if none has got further.

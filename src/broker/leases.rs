@@ -18,6 +18,8 @@ pub(super) struct Lease {
     clock: Clock,
     /// Whether the attempt is known to have repeated every effect of the earlier ones.
     pub has_caught_up: bool,
+    /// When its handler last gave a sign of getting on.
+    pub last_active: Time,
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +75,14 @@ impl Broker {
         self.timers.set(until, Timer::LeaseEnds(seq));
         self.leases.insert(
             seq,
-            Lease { agent, ttl, bytes, clock: Clock::Running { until }, has_caught_up: false },
+            Lease {
+                agent,
+                ttl,
+                bytes,
+                clock: Clock::Running { until },
+                has_caught_up: false,
+                last_active: turn.now.time,
+            },
         );
         self.agents[agent].leases.insert(seq);
         self.agents[agent].held_bytes += bytes;
@@ -122,6 +131,13 @@ impl Broker {
         Ok(())
     }
 
+    /// Notes that a handler, or one of its steps, has made a call or ended a step.
+    pub(super) fn note_progress(&mut self, turn: &Turn, sender: Seq) {
+        let handler = self.handler_of(sender);
+        self.leases.entry(handler).and_modify(|lease| lease.last_active = turn.now.time);
+        self.stir_deferred(handler);
+    }
+
     /// Changes the time that a lease has left, and the number of waits that keep its clock stopped.
     pub(super) fn adjust_clock(
         &mut self,
@@ -131,6 +147,7 @@ impl Broker {
     ) {
         let now = self.timers.agent_time(turn.now.time);
         let Some(lease) = self.leases.get_mut(&seq) else { return };
+        lease.last_active = turn.now.time;
         let (left, waits) = match lease.clock {
             Clock::Running { until } => {
                 self.timers.clear(until, Timer::LeaseEnds(seq));
@@ -175,6 +192,7 @@ impl Broker {
         let lease = self.ledger[seq].lease();
         self.record_attempt_end(turn, seq, outcome, error);
         self.stir_deferred(seq);
+        self.observe_attempt(seq, &self.agents[agent].namespace.clone(), error);
 
         if let Clock::Running { until } = clock {
             self.timers.clear(until, Timer::LeaseEnds(seq));

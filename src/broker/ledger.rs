@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::Archive;
+use super::{Archive, Walk};
 use crate::message::{Ack, AttemptOutcome, Counts, Key, Name, Seq, Time};
 use crate::stored::{
     Attempt, Body, Ending, Entry, Event, Fact, FactKey, Finished, Phase, Route, Row, RowKey,
@@ -91,6 +91,10 @@ impl Ledger {
 
     pub fn after(&self, seq: Seq) -> impl Iterator<Item = &Entry> {
         self.live.range(seq.next()..).map(|(_, entry)| &**entry)
+    }
+
+    pub fn along(&self, walk: Walk) -> impl Iterator<Item = &Entry> {
+        walk.order(self.live.range(walk.range())).map(|(_, entry)| &**entry)
     }
 
     pub fn facts(&self) -> impl Iterator<Item = &Fact> {
@@ -329,13 +333,7 @@ fn count(counts: &mut BTreeMap<Name, Counts>, entry: &Entry, change: i64) {
         return;
     }
     let counts = counts.entry(entry.route.namespace.clone()).or_default();
-    let counter = match entry.phase {
-        Phase::Queued => &mut counts.queued,
-        Phase::Leased => &mut counts.in_flight,
-        Phase::Retrying { .. } => &mut counts.retrying,
-        Phase::Parked => &mut counts.parked,
-        Phase::Ended { how, .. } => ending_counter(counts, how),
-    };
+    let counter = counts.of(entry.state());
     *counter = counter.strict_add_signed(change);
 }
 

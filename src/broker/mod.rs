@@ -31,12 +31,15 @@ mod overload;
 mod publish;
 mod queries;
 mod queue;
+mod records;
 mod restart;
 mod retention;
 mod retry;
 mod router;
 mod scopes;
+mod search;
 mod signals;
+mod status;
 mod steps;
 mod sticky;
 mod streams;
@@ -55,7 +58,7 @@ use foldhash::HashMap;
 
 pub(crate) use ledger::Ledger;
 pub(crate) use retention::{Horizon, Origin};
-pub(crate) use tape::{Answer, Archive, Effect, Framed, Push, Reading, Tape, Ticket, Turn};
+pub(crate) use tape::{Answer, Archive, Effect, Framed, Push, Reading, Tape, Ticket, Turn, Walk};
 
 use self::agents::Agents;
 use self::artifacts::Chunks;
@@ -66,13 +69,17 @@ use self::fanout::Spreading;
 use self::isolation::{Isolation, Process};
 use self::leases::Lease;
 use self::queue::Lookups;
+use self::records::Records;
 use self::router::{Backlog, Router};
 use self::sticky::Sticky;
 use self::streams::Streams;
 use self::timers::Timers;
 use self::topics::Topics;
 use self::waits::Waits;
-use crate::message::{Caller, Command, Error, Failure, Reply, Result, Seq, Settings, seconds};
+use crate::message::{
+    Caller, Command, Error, Failure, Filter, Paging, Reply, Result, Selection, Seq, Settings,
+    seconds,
+};
 use crate::stored::{Event, Fact, FactKey};
 
 pub(crate) struct Broker {
@@ -87,6 +94,7 @@ pub(crate) struct Broker {
     waits: Waits,
     deferred: Deferred,
     streams: Streams,
+    records: Records,
     sweeps: VecDeque<Sweep>,
     spreading: VecDeque<Spreading>,
     backlog: Backlog,
@@ -114,6 +122,7 @@ impl Broker {
             waits: Waits::default(),
             deferred: Deferred::default(),
             streams: Streams::default(),
+            records: Records::default(),
             sweeps: VecDeque::new(),
             spreading: VecDeque::new(),
             backlog: Backlog::default(),
@@ -145,7 +154,7 @@ impl Broker {
         let done = |()| Answer::Now(Reply::Done);
         match command {
             Command::Publish { message, lease } => {
-                Ok(Answer::Now(Reply::Receipt(self.publish(turn, caller, message, *lease)?)))
+                Ok(Answer::Now(Reply::Receipt(self.publish(turn, caller, message, *lease, false)?)))
             }
             Command::PublishAll { messages } => {
                 Ok(Answer::Now(Reply::Published(self.publish_all(turn, caller, messages)?)))
@@ -237,8 +246,24 @@ impl Broker {
                 self.control(turn, caller, ticket, *action, target)
             }
             Command::Show { id } => self.show(turn, caller, id),
-            Command::List { select, after } => self.list(turn, caller, *select, *after),
-            Command::Status {} => Ok(Answer::Now(Reply::Status(self.status(turn, caller)?))),
+            Command::List { select, after } => {
+                let filter = Filter { dead: *select == Selection::Dead, ..Filter::default() };
+                self.list(
+                    turn,
+                    caller,
+                    filter,
+                    Paging { cursor: Some(*after), ..Paging::default() },
+                )
+            }
+            Command::Find { filter, page } => self.list(turn, caller, take(filter), *page),
+            Command::Count { filter, cursor } => self.count(turn, caller, take(filter), *cursor),
+            Command::Trace { id } => self.trace(turn, caller, id),
+            Command::Stats {} => caller
+                .require_admin()
+                .map(|()| Answer::Now(Reply::Stats(self.records.stats(&caller.namespace)))),
+            Command::Status {} => {
+                Ok(Answer::Now(Reply::Status(Box::new(self.status(turn, caller)?))))
+            }
             Command::Cancel { id } => self.cancel(turn, caller, ticket, id),
             Command::CancelTrace { trace_id } => self.cancel_trace(turn, caller, ticket, trace_id),
             Command::DeadLetter { id } => self.dead_letter(turn, caller, id),

@@ -9,6 +9,8 @@ use crate::message::{
 };
 use crate::stored::{Ending, Entry, Event, Guard, Phase, Route, Rule, Term};
 
+const TRACE_CONTEXT: [&str; 2] = ["traceparent", "tracestate"];
+
 /// A message that has passed every check, and is not yet stored.
 pub(super) struct Draft<'a> {
     pub message: &'a mut Message,
@@ -46,10 +48,12 @@ impl Broker {
         caller: &Caller,
         message: &mut Message,
         lease: Option<LeaseId>,
+        is_awaited: bool,
     ) -> Result<Receipt> {
         let sender = lease.map(|lease| self.held(caller, lease)).transpose()?;
         let parent = sender.map(|entry| Parent::of(entry, turn)).transpose()?;
-        let draft = self.draft(turn, caller, message, parent.as_ref(), |_| None)?;
+        let mut draft = self.draft(turn, caller, message, parent.as_ref(), |_| None)?;
+        draft.terms.extend(is_awaited.then_some(Term::IsAwaited));
         let mut receipt = Receipt {
             id: String::new(),
             seq: Seq::MIN,
@@ -76,7 +80,7 @@ impl Broker {
     ) -> Result<Published> {
         let mut receipts = Vec::with_capacity(messages.len());
         for message in messages {
-            match self.publish(turn, caller, message, None) {
+            match self.publish(turn, caller, message, None, false) {
                 Ok(receipt) => receipts.push(receipt),
                 Err(error) if error.is_storage_failure() => return Err(error),
                 Err(refusal) => return Ok(Published { receipts, refused: Some(refusal) }),
@@ -311,7 +315,7 @@ impl Broker {
         };
         if let Some(sender) = sender.filter(|sender| !is_repeat(sender)) {
             self.emit(turn, Event::Called { seq: sender, child: seq });
-            self.stir_deferred(sender);
+            self.note_progress(turn, sender);
         }
         Ok(seq)
     }
@@ -378,6 +382,11 @@ pub(super) fn inherit(message: &mut Message, parent: &Parent, caller: &Caller) {
     let parent = &parent.message;
     message.parent_id = Some(parent.id.clone());
     message.trace_id = message.trace_id.take().or_else(|| parent.trace_id.clone());
+    // Trace context is handed on as it came. A handler with spans of its own sets its own.
+    if !message.tags.contains_key(TRACE_CONTEXT[0]) {
+        let given = TRACE_CONTEXT.into_iter().filter_map(|name| parent.tags.get_key_value(name));
+        message.tags.extend(given.map(|(name, value)| (name.clone(), value.clone())));
+    }
     if stays_home {
         let conversation =
             parent.context_ref.as_ref().map(|context| context.conversation_id.clone());

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::fanout::Spreading;
 use super::router::Place;
 use super::timers::Timer;
-use super::{Broker, Turn};
+use super::{Broker, Turn, Walk};
 use crate::message::{Key, Seq, Time};
 use crate::stored::{Entry, Phase, Shared, Term};
 
@@ -62,6 +62,17 @@ impl Lookups {
     /// The live messages after `after` that may be in this trace or scope.
     pub fn group(&self, key: Key, after: Seq) -> impl Iterator<Item = Seq> {
         under(&self.groups, key.group(), after)
+    }
+
+    /// The live messages that are in a family, or may be in a trace or a scope, with this number.
+    pub fn members(&self, group: u64, walk: Walk, limit: usize) -> impl Iterator<Item = Seq> {
+        let (first, last) = walk.range().into_inner();
+        let family = walk
+            .order(self.families.range((Seq(group), first)..=(Seq(group), last)))
+            .map(|(_, seq)| *seq);
+        let others =
+            walk.order(self.groups.range((group, first)..=(group, last))).map(|(_, seq)| *seq);
+        family.take(limit).chain(others.take(limit))
     }
 
     pub fn steps(&self, parent: Seq) -> impl Iterator<Item = Seq> {

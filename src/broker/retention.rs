@@ -276,6 +276,7 @@ impl Broker {
             let Some(entry) = self.find(turn, caller.key(id))? else { continue };
             for doomed in self.copies(turn, &entry)?.iter().chain([&entry]) {
                 self.forget_message(turn, doomed)?;
+                self.records.forget(doomed.seq);
             }
             for shared in entry.uses() {
                 // Another message that is unfinished still needs it.

@@ -143,6 +143,10 @@ impl Router {
         self.pools[&pool].lanes.iter().map(|id| self.lane(*id))
     }
 
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.pools.values()
+    }
+
     pub fn lanes(&self) -> impl Iterator<Item = &Lane> {
         self.lanes.values()
     }

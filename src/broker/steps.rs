@@ -123,6 +123,7 @@ impl Broker {
                 "a step ends with a result alone, and no `send` or `context`".into(),
             ));
         }
+        self.observe_step(seq, result);
         self.record_attempt_end(turn, seq, AttemptOutcome::Done, None);
         self.conclude(turn, seq, Ending::Done, Ok(result)).map(|()| Answer::Now(Reply::Done))
     }
@@ -189,8 +190,7 @@ impl Broker {
         if how != Ending::Dead {
             self.lookups.remove(step);
         }
-        let handler = self.handler_of(seq);
-        self.stir_deferred(handler);
+        self.note_progress(turn, seq);
         self.record_ending(turn, seq, how, outcome);
     }
 

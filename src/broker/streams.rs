@@ -41,6 +41,7 @@ impl Broker {
     ) -> Result<()> {
         let seq = self.handler_of(self.held(caller, lease)?.seq);
         self.settings.check_bytes("text", text.len())?;
+        self.leases.entry(seq).and_modify(|lease| lease.last_active = turn.now.time);
         // Only a result crosses a bridge.
         if self.ledger[seq].route.target.namespace.is_some() {
             return Ok(());

@@ -1,7 +1,7 @@
 //! The broker's whole view of the world outside it.
 
 use std::borrow::Cow;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::message::{Error, Json, Key, LeaseId, Now, Reply, Result, Seq, SessionId};
 use crate::stored::{Body, Contents, Entry, Event, Extent, Parcel, Row, RowKey};
@@ -25,14 +25,51 @@ pub(crate) trait Tape: Archive + Contents {
 
     fn finished(&mut self, seq: Seq) -> Result<Option<Entry>>;
     fn finished_by_id(&mut self, id: Key) -> Result<Option<Entry>>;
-    fn finished_after(&mut self, seq: Seq, limit: usize) -> Result<Vec<Entry>>;
-    /// The first finished messages after `after` that may be in one of [`Entry::groups`].
-    fn members(&mut self, group: u64, after: Seq, limit: usize) -> Result<Vec<Seq>>;
+    fn finished_along(&mut self, walk: Walk, limit: usize) -> Result<Vec<Entry>>;
+    /// The first finished messages of a walk that may be in one of [`Entry::groups`].
+    fn members(&mut self, group: u64, walk: Walk, limit: usize) -> Result<Vec<Seq>>;
     fn row(&mut self, key: &RowKey) -> Result<Option<Row>>;
     /// The versions of a conversation that history holds.
     fn versions(&mut self, conversation: Key) -> Result<Vec<u64>>;
     /// Some of the synced frames from an address on, and where they end. `None` is the head.
     fn frames_after(&mut self, address: Option<u64>) -> Result<(Vec<Framed>, u64)>;
+}
+
+/// A way through messages, from just past one of them.
+#[derive(Clone, Copy)]
+pub(crate) enum Walk {
+    After(Seq),
+    Before(Seq),
+}
+
+impl Walk {
+    pub fn range(self) -> RangeInclusive<Seq> {
+        match self {
+            Self::After(seq) => seq.next()..=Seq::MAX,
+            Self::Before(seq) => Seq::MIN..=Seq(seq.0.saturating_sub(1)),
+        }
+    }
+
+    pub fn order<T>(
+        self,
+        mut rising: impl DoubleEndedIterator<Item = T>,
+    ) -> impl Iterator<Item = T> {
+        std::iter::from_fn(move || {
+            if let Self::After(_) = self { rising.next() } else { rising.next_back() }
+        })
+    }
+
+    pub fn is_before(self, one: Seq, other: Seq) -> bool {
+        if let Self::After(_) = self { one < other } else { one > other }
+    }
+
+    /// Puts items in its order, each message once, and keeps the first.
+    pub fn keep_first<T>(self, items: &mut Vec<T>, limit: usize, seq: impl Fn(&T) -> Seq) {
+        items
+            .sort_by_key(|item| if let Self::After(_) = self { seq(item).0 } else { !seq(item).0 });
+        items.dedup_by_key(|item| seq(item));
+        items.truncate(limit);
+    }
 }
 
 /// A frame's place in the log, and its body.

@@ -57,7 +57,7 @@ impl Broker {
         let timeout = self.timeout(timeout_seconds)?;
         let runs_again = lease
             .is_some_and(|lease| self.is_dead_step_of_earlier_attempt(caller, lease, &message.id));
-        let receipt = self.publish(turn, caller, message, lease)?;
+        let receipt = self.publish(turn, caller, message, lease, lease.is_some())?;
         if let Some(result) = receipt.result {
             return Ok(Answer::Now(Reply::Result(result)));
         }

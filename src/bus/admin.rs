@@ -3,17 +3,13 @@
 use std::path::Path;
 
 use super::{Bus, expect_reply};
-use crate::message::{Command, Error, Grant, Happenings, Key, Result, Token};
+use crate::message::{Command, Grant, Happenings, Result, Token};
 use crate::upkeep::{Backup, Verification};
 
 impl Bus {
     /// Makes an access token for this namespace. Its secret is in the answer, and nowhere else.
     pub async fn create_token(&self, grant: Grant) -> Result<Token> {
-        let mut random = [[0; 16]; 2];
-        getrandom::fill(random.as_flattened_mut()).map_err(|error| {
-            Error::io("get random bytes", std::io::Error::other(error.to_string()))
-        })?;
-        let secret = format!("tpb_{}", random.map(|half| Key(half).to_hex()).concat());
+        let secret = Token::secret()?;
         let token = expect_reply!(
             self.call(Command::AddToken { hash: Token::hash(&secret).to_hex(), grant }).await,
             Token

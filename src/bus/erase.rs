@@ -1,7 +1,7 @@
 use foldhash::HashSet;
 
 use super::{Bus, expect_reply};
-use crate::message::{Command, Message, Result, Selection, Seq};
+use crate::message::{Command, Filter, Message, Paging, Result, Seq};
 
 const IDS_PER_COMMAND: usize = 512;
 
@@ -40,7 +40,13 @@ impl Bus {
         let (mut doomed, mut after, mut erased) = (HashSet::default(), Seq::MIN, 0);
         // Handlers may send more until they are cancelled, so it looks until it finds nothing new.
         loop {
-            let (mut found, mut scan) = (Vec::new(), self.scan_after(Selection::All, after));
+            let (mut found, mut scan) = (
+                Vec::new(),
+                self.search(
+                    Filter::default(),
+                    Paging { cursor: Some(after), brief: true, ..Paging::default() },
+                ),
+            );
             while let Some(report) = scan.next().await? {
                 let message = report.message;
                 after = message.seq.unwrap_or(after);

@@ -6,6 +6,8 @@ mod builder;
 mod delivery;
 mod erase;
 mod inbox;
+mod search;
+mod spans;
 mod steps;
 mod team;
 mod transport;
@@ -18,14 +20,14 @@ pub use builder::Builder;
 pub use delivery::Delivery;
 pub use erase::Erasure;
 pub use inbox::{Inbox, Incoming};
+pub use search::Scan;
 pub use steps::Begun;
 
 use self::transport::Transport;
 use crate::engine::PendingReply;
 use crate::message::{
     Caller, Command, Context, ContextChange, ContextWrite, Credential, DeadLetter, Error, Json,
-    Message, Page, Published, Receipt, Reply, Report, Result, Selection, Seq, Settings, Status,
-    Token,
+    Message, Page, Published, Receipt, Reply, Report, Result, Selection, Seq, Settings, Token,
 };
 
 /// A handle on an open bus, in this process or on a server. Clones share it, and dropping the last one closes it.
@@ -64,7 +66,7 @@ macro_rules! expect_reply {
         })
     };
 }
-use expect_reply;
+pub(crate) use expect_reply;
 
 impl Bus {
     /// Stores a message. A known id stores nothing, and returns that message's state and result.
@@ -103,20 +105,6 @@ impl Bus {
     /// A page of the messages after `after`. Start from `Seq(0)`.
     pub async fn list(&self, select: Selection, after: Seq) -> Result<Page> {
         expect_reply!(self.call(Command::List { select, after }).await, Page)
-    }
-
-    /// Walks all the pages of a listing.
-    pub fn scan(&self, select: Selection) -> Scan {
-        self.scan_after(select, Seq::MIN)
-    }
-
-    fn scan_after(&self, select: Selection, after: Seq) -> Scan {
-        Scan { bus: self.clone(), select, page: Vec::new().into_iter(), next: Some(after) }
-    }
-
-    /// The bus at a glance.
-    pub async fn status(&self) -> Result<Status> {
-        expect_reply!(self.call(Command::Status {}).await, Status)
     }
 
     /// Cancels a message and its descendants, tells their handlers, and returns how many it ended.
@@ -272,6 +260,12 @@ impl Bus {
         for message in command.outgoing().iter_mut().filter(|message| message.id.is_empty()) {
             message.id = fresh_id();
         }
+        let _sending: Vec<_> = command
+            .outgoing()
+            .iter()
+            .map(spans::sending)
+            .filter(|span| !span.is_disabled())
+            .collect();
         match self.intercept(&mut command) {
             Some(answer) => answer,
             None => self.transport.send(command).await,
@@ -291,23 +285,4 @@ impl Bus {
 
 fn fresh_id() -> String {
     uuid::Uuid::now_v7().hyphenated().encode_lower(&mut [0; 36]).to_owned()
-}
-
-/// A walk through a listing, a page at a time.
-pub struct Scan {
-    bus: Bus,
-    select: Selection,
-    page: std::vec::IntoIter<Report>,
-    next: Option<Seq>,
-}
-
-impl Scan {
-    /// The next message, in the order of publishing.
-    pub async fn next(&mut self) -> Result<Option<Report>> {
-        while let Some(after) = self.next.filter(|_| self.page.len() == 0) {
-            let page = self.bus.list(self.select, after).await?;
-            (self.page, self.next) = (page.reports.into_iter(), page.next);
-        }
-        Ok(self.page.next())
-    }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tracing::Instrument;
 
 use super::{Bus, Delivery, expect_reply};
 use crate::engine::PendingReply;
@@ -85,6 +86,7 @@ impl Delivery {
             Begun::Run(step) => {
                 let mut unfinished = Unfinished(Some(&step));
                 let outcome = work(step.clone())
+                    .instrument(step.span())
                     .await
                     .and_then(|result| Json::new(&result).map_err(Failure::unstorable));
                 unfinished.0 = None;

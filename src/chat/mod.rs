@@ -37,6 +37,8 @@ mod memory;
 pub use budget::estimate_tokens;
 pub use conversation::{Answer, Prompt};
 pub use memory::Memory;
-pub use model::{Model, ModelReply, ModelRequest, Usage, Watchers};
+pub use model::{Model, ModelReply, ModelRequest, Watchers};
+
+pub use crate::message::Usage;
 pub use registry::Models;
 pub use turn::{Role, ToolCall, Turn};

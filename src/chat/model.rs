@@ -1,12 +1,10 @@
-use std::ops::AddAssign;
-
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 use super::Turn;
 use crate::agent::Tool;
 use crate::bus::Delivery;
-use crate::message::{Failure, Json};
+use crate::message::{Failure, Json, Usage};
 
 /// A chat model. [`Models`](super::Models) has those of the common providers, and takes your own.
 pub trait Model: Send + Sync {
@@ -74,21 +72,5 @@ pub struct ModelReply {
 impl From<Turn> for ModelReply {
     fn from(message: Turn) -> Self {
         Self { message, model: String::new(), truncated: false, usage: Usage::default() }
-    }
-}
-
-/// Tokens, as the provider counted them. Both are 0 where it gave no count.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Usage {
-    /// Those that the model read.
-    pub input_tokens: u64,
-    /// Those that it wrote.
-    pub output_tokens: u64,
-}
-
-impl AddAssign for Usage {
-    fn add_assign(&mut self, more: Self) {
-        self.input_tokens += more.input_tokens;
-        self.output_tokens += more.output_tokens;
     }
 }

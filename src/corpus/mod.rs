@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) use file::parse_line;
 pub use file::{Reader, Writer};
 pub use openai::{ChatImport, Imported, import_openai_chat};
-pub use record::{Filter, Recorded, record};
+pub use record::{Recorded, record};
+
+pub use crate::message::Filter;
 pub(crate) use redact::{MASK, Redactor, is_masked_form};
 pub use resend::{Pace, Resent, resend};
 pub use values::Values;

@@ -3,53 +3,12 @@
 use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
-use jiff::Timestamp;
 
 use super::{ContextLine, Exchange, Line, Writer};
 use crate::bus::Bus;
 use crate::message::{
-    Attachment, ContextChange, ContextRef, Error, Json, Report, Result, Selection, Seq, State,
+    Attachment, ContextChange, ContextRef, Error, Filter, Json, Paging, Report, Result, Seq, State,
 };
-
-/// Which messages to take. Each part that is set narrows it.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Filter {
-    /// Of this trace.
-    pub trace_id: Option<String>,
-    /// Sent in this scope.
-    pub scope_id: Option<String>,
-    /// Of this type.
-    pub kind: Option<String>,
-    /// Last handled by this agent.
-    pub agent: Option<String>,
-    /// With all of these tags.
-    pub tags: Vec<(String, String)>,
-    /// Published at this time or later.
-    pub since: Option<Timestamp>,
-    /// Published before this time.
-    pub until: Option<Timestamp>,
-    /// Only dead letters.
-    pub dead: bool,
-}
-
-impl Filter {
-    /// Whether it takes this message.
-    pub fn matches(&self, report: &Report) -> bool {
-        let Report { message, attempts, state, .. } = report;
-        self.trace_id.as_ref().is_none_or(|trace| message.trace_id.as_ref() == Some(trace))
-            && self
-                .agent
-                .as_ref()
-                .is_none_or(|agent| attempts.last().is_some_and(|attempt| attempt.agent == *agent))
-            && self.scope_id.as_ref().is_none_or(|scope| message.scope_id.as_ref() == Some(scope))
-            && self.kind.as_ref().is_none_or(|kind| message.kind == **kind)
-            && self.tags.iter().all(|(name, value)| message.tags.get(name) == Some(value))
-            && self.since.is_none_or(|since| message.created_at >= Some(since))
-            && self.until.is_none_or(|until| message.created_at < Some(until))
-            && (!self.dead || (*state == State::Dead && !report.is_step))
-    }
-}
 
 /// What [`record`] wrote.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
@@ -71,11 +30,19 @@ pub async fn record(bus: &Bus, filter: &Filter, out: &mut Writer) -> Result<Reco
         artifacts: HashSet::default(),
         recorded: Recorded::default(),
     };
-    let mut scan = bus.scan(Selection::All);
+    // A case's calls may pass no filter, so only those that an index serves narrow the walk.
+    let walked = Filter {
+        trace_id: filter.trace_id.clone(),
+        scope_id: filter.scope_id.clone(),
+        ..Filter::default()
+    };
+    let mut scan = bus.search(walked, Paging::default());
     while let Some(report) = scan.next().await? {
+        recorder.visit_calls_before(report.message.seq.unwrap_or_default()).await?;
         let is_taken = report.state.has_ended() && filter.matches(&report);
         recorder.visit(report, is_taken).await?;
     }
+    recorder.visit_calls_before(Seq::MAX).await?;
     Ok(recorder.recorded)
 }
 
@@ -91,6 +58,22 @@ struct Recorder<'a> {
 }
 
 impl Recorder<'_> {
+    async fn visit_calls_before(&mut self, end: Seq) -> Result<()> {
+        while let Some(&seq) = self.callers.keys().next().filter(|seq| **seq < end) {
+            match self.fetch(seq).await? {
+                Some(report) => self.visit(report, false).await?,
+                None => drop(self.callers.remove(&seq)),
+            }
+        }
+        Ok(())
+    }
+
+    async fn fetch(&mut self, seq: Seq) -> Result<Option<Report>> {
+        let paging = Paging { cursor: Some(Seq(seq.0 - 1)), limit: Some(1), ..Paging::default() };
+        let mut page = self.bus.find(Filter::default(), paging).await?;
+        Ok(page.reports.pop().filter(|report| report.message.seq == Some(seq)))
+    }
+
     async fn visit(&mut self, report: Report, is_taken: bool) -> Result<()> {
         let seq = report.message.seq.unwrap_or_default();
         let mut callers = self.callers.remove(&seq).unwrap_or_default();
@@ -134,10 +117,7 @@ impl Recorder<'_> {
                 continue;
             }
             // The handler named an id that was already there.
-            let page = self.bus.list(Selection::All, Seq(call.0 - 1)).await?;
-            if let Some(earlier) =
-                page.reports.first().filter(|earlier| earlier.message.seq == Some(call))
-            {
+            if let Some(earlier) = &self.fetch(call).await? {
                 self.write_call(earlier, report.message.id.clone())?;
             }
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::crew::{Crew, Lane, Pending};
 use super::recover;
-use crate::broker::{Archive, Framed, Ledger, Tape};
+use crate::broker::{Archive, Framed, Ledger, Tape, Walk};
 use crate::index::{self, Index, IndexError, Mark, Written};
 use crate::log::{Address, FIRST_ADDRESS, Log, Scanner, Segments};
 use crate::message::{Error, Key, Result, Seq, Settings, Time};
@@ -226,12 +226,12 @@ impl Tape for Storage {
         self.look_up(|index| index.finished_by_id(id))
     }
 
-    fn finished_after(&mut self, seq: Seq, limit: usize) -> Result<Vec<Entry>> {
-        self.look_up(|index| index.finished_after(seq, limit))
+    fn finished_along(&mut self, walk: Walk, limit: usize) -> Result<Vec<Entry>> {
+        self.look_up(|index| index.finished_along(walk, limit))
     }
 
-    fn members(&mut self, group: u64, after: Seq, limit: usize) -> Result<Vec<Seq>> {
-        self.look_up(|index| index.members(group, after, limit))
+    fn members(&mut self, group: u64, walk: Walk, limit: usize) -> Result<Vec<Seq>> {
+        self.look_up(|index| index.members(group, walk, limit))
     }
 
     fn row(&mut self, key: &RowKey) -> Result<Option<Row>> {

@@ -20,7 +20,7 @@ pub(crate) use store::{FILE, IndexError};
 use self::checkpoint::{Frozen, Header};
 use self::ids::Ids;
 use self::store::{FINISHED, GROUPS, ROWS, Store, decoded};
-use crate::broker::{Archive, Ledger};
+use crate::broker::{Archive, Ledger, Walk};
 use crate::disk::Disk;
 use crate::message::{Key, Seq, Settings};
 use crate::stored::{Entry, Row, RowKey, encode, encode_into};
@@ -152,17 +152,28 @@ impl Index {
         Ok(None)
     }
 
-    pub fn finished_after(&self, after: Seq, limit: usize) -> Result<Vec<Entry>> {
+    /// The first finished messages of a walk.
+    pub fn finished_along(&self, walk: Walk, limit: usize) -> Result<Vec<Entry>> {
         // Each source gives its first `limit` that no newer one overrides, so the first `limit` of
         // all are among them.
         let is_overridden = |seq: Seq, newer: usize| {
             self.layers().take(newer).any(|layer| layer.finished.contains_key(&seq))
         };
+        let mut places = Vec::new();
+        for (newer, layer) in self.layers().enumerate() {
+            let held = walk.order(layer.finished.range(walk.range()));
+            let held = held.filter(|(seq, place)| place.is_some() && !is_overridden(**seq, newer));
+            places.extend(held.take(limit).map(|(seq, place)| (*seq, layer, place)));
+        }
+        walk.keep_first(&mut places, limit, |(seq, ..)| *seq);
+        // What lies beyond a full page from memory is not worth decoding.
+        let is_wanted =
+            |seq: Seq| places.get(limit - 1).is_none_or(|(last, ..)| walk.is_before(seq, *last));
         let mut entries = self.read(|reading| {
-            let mut entries: Vec<Entry> = Vec::new();
-            for row in reading.open_table(FINISHED)?.range(after.next().0..)? {
+            let (table, mut entries) = (reading.open_table(FINISHED)?, Vec::<Entry>::new());
+            for row in walk.order(table.range(walk.range().start().0..=walk.range().end().0)?) {
                 let (seq, row) = row?;
-                if entries.len() == limit {
+                if entries.len() == limit || !is_wanted(Seq(seq.value())) {
                     break;
                 } else if !is_overridden(Seq(seq.value()), usize::MAX) {
                     entries.push(decoded(row.value())?);
@@ -170,29 +181,29 @@ impl Index {
             }
             Ok(entries)
         })?;
-        for (newer, layer) in self.layers().enumerate() {
-            let held = layer.finished.range(after.next()..);
-            for (_, place) in held
-                .filter(|(seq, place)| place.is_some() && !is_overridden(**seq, newer))
-                .take(limit)
-            {
-                entries.extend(layer.entry(place)?);
-            }
+        let last = entries.get(limit - 1).map(|last| last.seq);
+        for (_, layer, place) in
+            places.iter().filter(|(seq, ..)| last.is_none_or(|last| walk.is_before(*seq, last)))
+        {
+            entries.extend(layer.entry(place)?);
         }
-        entries.sort_by_key(|entry| entry.seq);
-        entries.truncate(limit);
+        walk.keep_first(&mut entries, limit, |entry| entry.seq);
         Ok(entries)
     }
 
-    /// The first finished messages of a group after `after`. Some may have been forgotten since.
-    pub fn members(&self, group: u64, after: Seq, limit: usize) -> Result<Vec<Seq>> {
-        let range = || member(group, after.next())..=member(group, Seq::MAX);
-        let mut members: BTreeSet<u128> = self.read(|reading| {
+    /// The first finished messages of a group along a walk. Some may have been forgotten since.
+    pub fn members(&self, group: u64, walk: Walk, limit: usize) -> Result<Vec<Seq>> {
+        let range = || member(group, *walk.range().start())..=member(group, *walk.range().end());
+        let mut members: Vec<u128> = self.read(|reading| {
             let table = reading.open_table(GROUPS)?;
-            table.range(range())?.take(limit).map(|row| Ok(row?.0.value())).collect()
+            walk.order(table.range(range())?).take(limit).map(|row| Ok(row?.0.value())).collect()
         })?;
-        members.extend(self.layers().flat_map(|layer| layer.groups.range(range()).take(limit)));
-        Ok(members.into_iter().take(limit).map(|member| Seq(member as u64)).collect())
+        members.extend(
+            self.layers().flat_map(|layer| walk.order(layer.groups.range(range())).take(limit)),
+        );
+        let mut members = members.into_iter().map(|member| Seq(member as u64)).collect();
+        walk.keep_first(&mut members, limit, |seq| *seq);
+        Ok(members)
     }
 
     pub fn versions(&self, conversation: Key) -> Result<Vec<u64>> {

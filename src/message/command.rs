@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::parse::{one_or_many, or_default};
 use super::{
-    AgentProfile, Artifact, Attachment, Context, ContextChange, ContextWrite, Control, Data,
-    DeadLetter, Grant, Happenings, Json, LeaseId, Message, Page, Part, Published, Receipt,
-    Registration, Report, Scope, Seq, Settings, Status, Step, Streamed, Target, Token, kind,
+    AgentProfile, Artifact, Attachment, Context, ContextChange, ContextWrite, Control, Counted,
+    Data, DeadLetter, Filter, Grant, Happenings, Json, LeaseId, Message, Page, Paging, Part,
+    Published, Receipt, Registration, Report, Scope, Seq, Settings, Stats, Status, Step, Streamed,
+    Target, Token, Trace, kind,
 };
 
 /// Everything that can be asked of the bus. Each front end turns its input into these, and each
@@ -175,6 +176,21 @@ pub enum Command {
         #[serde(default)]
         after: Seq,
     },
+    Find {
+        #[serde(default)]
+        filter: Box<Filter>,
+        #[serde(default)]
+        page: Paging,
+    },
+    Count {
+        #[serde(default)]
+        filter: Box<Filter>,
+        cursor: Option<Seq>,
+    },
+    Trace {
+        id: String,
+    },
+    Stats {},
     Status {},
     Cancel {
         id: String,
@@ -241,7 +257,10 @@ pub enum Reply {
     Report(Box<Report>),
     Page(Page),
     DeadLetter(Box<DeadLetter>),
-    Status(Status),
+    Status(Box<Status>),
+    Counted(Counted),
+    Trace(Trace),
+    Stats(Stats),
     Agents(Vec<AgentProfile>),
     Scopes(Vec<Scope>),
     Upload(String),

@@ -5,7 +5,12 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Error, Fault, Json, LeaseId, Message, Registration, Seq, Target, present};
+use super::{
+    AgentStatus, Context, Error, Fault, Json, LeaseId, Lifecycle, Message, Seq, Target, Usage,
+    present,
+};
+
+const BRIEF_BYTES: usize = 300;
 
 /// Proof that a message is on disk.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -100,6 +105,9 @@ pub struct Report {
     /// While it is parked, the signals that would resume it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waiting_for: Vec<String>,
+    /// For a step whose result counts tokens, those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
     /// Its deliveries, oldest first.
     pub attempts: Vec<AttemptReport>,
     /// Its result, once it is done. In JSON it is `null` until then.
@@ -118,6 +126,19 @@ pub struct Report {
 }
 
 impl Report {
+    /// With only the start of each long value, as a string.
+    pub(crate) fn brief(mut self) -> Self {
+        let Message { payload, meta, outcomes, .. } = &mut self.message;
+        outcomes.clear();
+        for value in [Some(payload), meta.as_mut(), self.result.as_mut()].into_iter().flatten() {
+            let text = value.as_str();
+            if text.len() > BRIEF_BYTES {
+                *value = Json::of(&format!("{}…", &text[..text.floor_char_boundary(BRIEF_BYTES)]));
+            }
+        }
+        self
+    }
+
     /// JSON cannot tell a result of `null` from none, but the state can.
     pub(crate) fn settled(self) -> Self {
         Self {
@@ -196,7 +217,7 @@ pub enum AttemptOutcome {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
 pub struct Page {
-    /// Messages in the order of publishing.
+    /// Messages in the order of publishing, or its reverse. A page may be empty and not the last.
     pub reports: Vec<Report>,
     /// Where the next page starts, unless this is the last.
     pub next: Option<Seq>,
@@ -275,104 +296,6 @@ pub struct Happening {
     /// The agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<String>,
-}
-
-/// The bus at a glance.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
-#[non_exhaustive]
-pub struct Status {
-    /// How many messages are in each state.
-    pub messages: Counts,
-    /// The agents that are online.
-    pub agents: Vec<AgentStatus>,
-    /// How many control signals have been refused since the bus opened.
-    pub refused_controls: u64,
-    /// What is wrong, in words.
-    pub problems: Vec<String>,
-}
-
-/// How many of the messages that the bus holds are in each state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
-#[non_exhaustive]
-pub struct Counts {
-    /// Waiting for a first attempt.
-    pub queued: u64,
-    /// With an agent.
-    pub in_flight: u64,
-    /// Waiting for another attempt.
-    pub retrying: u64,
-    /// Waiting for a signal.
-    #[serde(default)]
-    pub parked: u64,
-    /// Completed.
-    pub done: u64,
-    /// Dead letters.
-    pub dead: u64,
-    /// Cancelled.
-    pub cancelled: u64,
-}
-
-impl Counts {
-    /// How many are queued, in flight, retrying or parked.
-    pub fn unfinished(&self) -> u64 {
-        self.queued + self.in_flight + self.retrying + self.parked
-    }
-}
-
-/// An agent at one moment.
-// Failed attempts store this as JSON, so a new field needs a default.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
-#[non_exhaustive]
-pub struct AgentStatus {
-    /// Its name.
-    pub agent_id: String,
-    /// What it is doing.
-    pub lifecycle: Lifecycle,
-    /// How many messages it holds.
-    pub load: u32,
-    /// How many it may hold.
-    pub max_concurrency: u32,
-    /// Its version.
-    pub version: Option<String>,
-    /// The state that it last reported.
-    pub state: Option<Json>,
-    /// How many heartbeats it has missed in a row.
-    #[serde(default)]
-    pub missed_heartbeats: u32,
-}
-
-/// An agent, as others can discover it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
-#[non_exhaustive]
-pub struct AgentProfile {
-    /// What it offers, with its present subscriptions.
-    pub registration: Registration,
-    /// What it is doing.
-    pub lifecycle: Lifecycle,
-}
-
-/// What an agent is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Lifecycle {
-    /// It holds no message.
-    Idle,
-    /// A handler is running.
-    Running,
-    /// Every handler is waiting on a request.
-    Waiting,
-    /// It gets no new work: an admin has paused or is draining it, or it has asked for a pause.
-    Paused,
-    /// It is not connected.
-    Offline,
-    /// An admin has put it out, until it is resumed.
-    Terminated,
 }
 
 /// These show as they are spelled in JSON.

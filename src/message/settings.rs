@@ -74,6 +74,10 @@ pub struct Settings {
     pub divergence_wait: Duration,
     /// The most messages that an agent holds, unless it says otherwise.
     pub max_concurrency: u32,
+    /// `status` names a handler that gives no sign of progress for this long. It does so sooner once
+    /// half of the attempt's time is gone, or ten times what its agent usually takes.
+    #[serde(with = "humantime_serde")]
+    pub quiet_warning: Duration,
     /// How many ancestors a dead letter shows.
     pub call_chain_length: u64,
     /// How often a remote agent must send a heartbeat.
@@ -150,6 +154,7 @@ impl Default for Settings {
             request_timeout: Duration::from_secs(600),
             divergence_wait: Duration::from_secs(5),
             max_concurrency: 3,
+            quiet_warning: Duration::from_secs(30),
             call_chain_length: 16,
             heartbeat_interval: Duration::from_secs(5),
             missed_heartbeats: 3,

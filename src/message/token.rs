@@ -1,8 +1,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Key;
 use super::parse::or_default;
+use super::{Error, Key, Result};
 
 /// What an access token lets its holder be.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +67,14 @@ pub struct Token {
 }
 
 impl Token {
+    pub(crate) fn secret() -> Result<String> {
+        let mut random = [[0; 16]; 2];
+        getrandom::fill(random.as_flattened_mut()).map_err(|error| {
+            Error::io("get random bytes", std::io::Error::other(error.to_string()))
+        })?;
+        Ok(format!("tpb_{}", random.map(|half| Key(half).to_hex()).concat()))
+    }
+
     /// Secrets are long and random, so a fast hash is enough.
     pub(crate) fn hash(secret: &str) -> Key {
         Key::of(&["token", secret])

@@ -143,7 +143,10 @@ impl Command {
             Self::Show { .. } => {
                 |json| Ok(Reply::Report(Box::new(json.parse::<Report>()?.settled())))
             }
-            Self::List { .. } | Self::ScopeMessages { .. } => |json| {
+            Self::Count { .. } => |json| json.parse().map(Reply::Counted),
+            Self::Trace { .. } => |json| json.parse().map(Reply::Trace),
+            Self::Stats {} => |json| json.parse().map(Reply::Stats),
+            Self::List { .. } | Self::Find { .. } | Self::ScopeMessages { .. } => |json| {
                 let page: Page = json.parse()?;
                 Ok(Reply::Page(Page {
                     reports: page.reports.into_iter().map(Report::settled).collect(),

@@ -10,7 +10,7 @@ use super::diff::Difference;
 use super::take::{Source, document};
 use super::tape::Played;
 use crate::corpus::Exchange;
-use crate::message::{Json, Result, kind};
+use crate::message::{Json, Result, Usage, kind};
 use crate::session::printable;
 
 /// How much of a value a line shows, and how much of what two long ones share before they part.
@@ -92,12 +92,9 @@ impl AddAssign for Cost {
 
 fn tokens<'a>(calls: impl Iterator<Item = &'a Exchange>) -> u64 {
     let usages = calls
-        .filter(|call| call.message.kind == kind::MODEL_CALL)
-        .filter_map(|call| call.result.as_ref()?.member("usage"));
-    let counts = usages.flat_map(|usage| {
-        ["input_tokens", "output_tokens"].map(|name| usage.member(name)?.parse::<u32>().ok())
-    });
-    counts.flatten().map(u64::from).sum()
+        .filter(|call| call.is_step || call.message.kind == kind::MODEL_CALL)
+        .filter_map(|call| Usage::of(call.result.as_ref()?));
+    usages.map(|usage| usage.input_tokens + usage.output_tokens).sum()
 }
 
 impl CaseResult {

@@ -1,6 +1,6 @@
 //! From a request to a command, and from its answer to a response.
 
-use std::io;
+use std::io::{self, Seek};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,17 +11,20 @@ use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::response::sse::{self, Sse};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodFilter, get, on};
+use axum::routing::{MethodFilter, get, on, post};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio_util::io::StreamReader;
+use tokio_util::io::{ReaderStream, StreamReader};
 use tokio_util::sync::CancellationToken;
 
 use super::routes::{self, Action, Input, ROUTES, Route};
 use crate::bus::Bus;
-use crate::message::{Artifact, Attachment, Command, Error, Json, Refusal, Result, from_json};
+use crate::corpus;
+use crate::message::{
+    Artifact, Attachment, Command, Error, Filter, Json, Refusal, Result, from_json,
+};
 
 type Fields = Vec<(String, Json)>;
 
@@ -59,8 +62,9 @@ pub(super) fn router(bus: Bus, serving: CancellationToken) -> Router {
         );
     }
     let document = Bytes::from(document.json.to_string());
-    router
+    super::panel::with_files(router)
         .route("/v1/session", get(super::socket::upgrade))
+        .route("/v1/sign-in", post(sign_in))
         .route("/openapi.json", get(async move || json_response(StatusCode::OK, document)))
         .route(
             "/healthz",
@@ -85,14 +89,9 @@ impl FromRequestParts<App> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let text = |name| parts.headers.get(name).map(|value| value.to_str().unwrap_or_default());
-        // Browsers say which page is calling. No other site's may, even one that has come by a token.
-        if text(header::ORIGIN).is_some_and(|origin| {
-            origin.split_once("://").map(|(_, host)| host) != text(header::HOST)
-        }) {
-            return Err(Error::Forbidden("pages from other origins may not use this API".into()));
-        }
-        let credentials = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
+        require_own_origin(parts)?;
+        let credentials =
+            header_text(parts, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
         let (_, secret) = credentials
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .ok_or(Error::Unauthorized)?;
@@ -102,6 +101,29 @@ impl FromRequestParts<App> for Caller {
             None => Ok(Self(bus)),
         }
     }
+}
+
+fn header_text(parts: &Parts, name: header::HeaderName) -> Option<&str> {
+    parts.headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}
+
+/// Browsers say which page is calling. No other site's may, even one that has come by a token.
+fn require_own_origin(parts: &Parts) -> Result<()> {
+    match header_text(parts, header::ORIGIN)
+        .map(|origin| origin.split_once("://").map(|(_, host)| host))
+    {
+        Some(host) if host != header_text(parts, header::HOST) => {
+            Err(Error::Forbidden("pages from other origins may not use this API".into()))
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn sign_in(State(app): State<App>, parts: Parts) -> Result<Response> {
+    require_own_origin(&parts)?;
+    let (_, code) =
+        query(&parts)?.into_iter().find(|(name, _)| name == "code").ok_or(Error::Unauthorized)?;
+    ok(&app.bus.sign_in(&code).await?)
 }
 
 fn query(parts: &Parts) -> Result<Vec<(String, String)>> {
@@ -152,6 +174,12 @@ impl App {
             Action::CreateToken => ok(&bus.create_token(parsed(fields)?).await?),
             Action::Erase => ok(&bus.erase(&parsed(fields)?).await?),
             Action::Events => self.events(bus, parsed(fields)?, &parts).await,
+            Action::Say => {
+                let routes::Say { scope_id, text } = parsed(fields)?;
+                ok(&bus.say(&scope_id, &text).await?)
+            }
+            Action::Corpus => Ok(answer(route.action, corpus_of(&bus, parsed(fields)?).await?)),
+            Action::Metrics => Ok(answer(route.action, super::metrics::scrape(&bus).await?)),
             Action::PutArtifact => unreachable!("it streams its body, above"),
         }
     }
@@ -302,6 +330,23 @@ impl App {
     }
 }
 
+/// It goes by way of a nameless file, as a trace with its artifacts may not fit in memory.
+async fn corpus_of(bus: &Bus, request: routes::Corpus) -> Result<Body> {
+    let failed = |error| Error::io("write the corpus", error);
+    let filter =
+        Filter { trace_id: Some(bus.trace(&request.id).await?.trace_id), ..Filter::default() };
+    let mut file = tempfile::tempfile().map_err(failed)?;
+    let mut writer = corpus::Writer::new(file.try_clone().map_err(failed)?)?;
+    corpus::record(bus, &filter, &mut writer).await?;
+    writer.finish()?;
+    file.rewind().map_err(failed)?;
+    Ok(Body::from_stream(ReaderStream::new(tokio::fs::File::from_std(file))))
+}
+
+fn answer(action: Action, body: impl Into<Body>) -> Response {
+    unsniffed(([(header::CONTENT_TYPE, action.media())], body.into()))
+}
+
 fn parsed<T: DeserializeOwned>(fields: Fields) -> Result<T> {
     from_json(Json::object(fields).as_str())
 }
@@ -325,7 +370,7 @@ fn json_response(status: StatusCode, text: impl Into<Body>) -> Response {
 }
 
 /// Users' text stays text: no browser may take it for a page.
-fn unsniffed(response: impl IntoResponse) -> Response {
+pub(super) fn unsniffed(response: impl IntoResponse) -> Response {
     ([(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")], response)
         .into_response()
 }

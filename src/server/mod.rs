@@ -2,8 +2,11 @@
 
 mod http;
 mod listener;
+mod metrics;
 mod openapi;
+mod panel;
 mod routes;
+mod sign_in;
 mod socket;
 
 use std::fs;

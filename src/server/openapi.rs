@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::routes::{self, Action, Input, ROUTES, Route};
 use crate::bus::Erasure;
 use crate::message::{
-    Attachment, Command, Data, Grant, Json, LeaseId, Refusal, Target, TargetKind,
+    Attachment, Command, Data, Grant, Json, LeaseId, Refusal, Target, TargetKind, Token,
 };
 
 const SCHEMAS: &str = "#/components/schemas/";
@@ -51,7 +51,14 @@ pub(super) fn document() -> Document {
     }
     let open = json!({"get": {"summary": "Say whether the bus is serving", "security": [], "responses": {"200": {"description": "It is"}, "503": {"description": "It has stopped"}}}});
     let session = json!({"get": {"summary": "The session protocol, over a WebSocket", "responses": {"101": {"description": "Switching protocols"}, "default": {"description": "An error"}}}});
-    paths.extend([("/healthz".into(), open), ("/v1/session".into(), session)]);
+    let code =
+        json!({"name": "code", "in": "query", "required": true, "schema": {"type": "string"}});
+    let sign_in = json!({"post": {"summary": "Trade a sign-in link's code for an admin's token, once", "security": [], "parameters": [code], "responses": {"200": content("Done", "application/json", generator.subschema_for::<Token>().to_value()), "default": {"description": "An error"}}}});
+    paths.extend([
+        ("/healthz".into(), open),
+        ("/v1/sign-in".into(), sign_in),
+        ("/v1/session".into(), session),
+    ]);
     let json = json!({
         "openapi": "3.1.0",
         "info": {"title": "tapebus", "version": env!("CARGO_PKG_VERSION"), "description": env!("CARGO_PKG_DESCRIPTION")},
@@ -79,6 +86,9 @@ fn fields(route: &Route, commands: &Value, generator: &mut SchemaGenerator) -> V
         Action::PutArtifact => routes::PutArtifact::json_schema(generator),
         Action::GetArtifact => routes::GetArtifact::json_schema(generator),
         Action::Events => routes::Events::json_schema(generator),
+        Action::Say => routes::Say::json_schema(generator),
+        Action::Corpus => routes::Corpus::json_schema(generator),
+        Action::Metrics => json_schema!({"properties": {}}),
         Action::CreateToken => Grant::json_schema(generator),
         Action::Erase => Erasure::json_schema(generator),
     };
@@ -115,16 +125,9 @@ fn operation(route: &Route, mut fields: Value, generator: &mut SchemaGenerator) 
             .into_iter()
             .for_each(|required| required.retain(|field| *field != name));
     }
-    let media = match route.action {
-        Action::GetArtifact => "application/octet-stream",
-        Action::Events => "text/event-stream",
-        _ => "application/json",
-    };
-    let output = if route.action == Action::GetArtifact {
-        json!({})
-    } else {
-        (route.output)(generator).to_value()
-    };
+    let media = route.action.media();
+    let is_json = media == "application/json" || route.action == Action::Events;
+    let output = if is_json { (route.output)(generator).to_value() } else { json!({}) };
     let mut operation = json!({"summary": route.summary, "parameters": parameters, "responses": {"200": content("Done", media, output)}});
     if let Some(body) = body.or_else(|| {
         (route.input == Input::Body).then(|| content("The fields", "application/json", fields))

@@ -4,8 +4,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 
 use crate::message::{
-    AgentProfile, Attachment, Context, DeadLetter, Happening, Json, Page, Published, Receipt,
-    Report, Scope, Status, Streamed, Token,
+    AgentProfile, Attachment, Context, Counted, DeadLetter, Happening, Json, Page, Published,
+    Receipt, Report, Scope, Stats, Status, Streamed, Token, Trace,
 };
 
 pub(super) struct Route {
@@ -28,6 +28,22 @@ pub(super) enum Action {
     CreateToken,
     Erase,
     Events,
+    Say,
+    Corpus,
+    Metrics,
+}
+
+impl Action {
+    /// The media type of its answer.
+    pub fn media(self) -> &'static str {
+        match self {
+            Self::GetArtifact => "application/octet-stream",
+            Self::Events => "text/event-stream",
+            Self::Corpus => "application/jsonl",
+            Self::Metrics => super::metrics::MEDIA_TYPE,
+            _ => "application/json",
+        }
+    }
 }
 
 /// Where the fields come from that the path does not give.
@@ -72,6 +88,19 @@ pub(super) struct Events {
     pub after: Option<u64>,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Say {
+    pub scope_id: String,
+    pub text: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Corpus {
+    pub id: String,
+}
+
 fn of<T: JsonSchema>(generator: &mut SchemaGenerator) -> Schema {
     generator.subschema_for::<T>()
 }
@@ -96,6 +125,10 @@ routes! {
     "post" "/v1/messages/{id}/cancel" Command("cancel"), Query, u64, "Cancel a message and its descendants";
     "post" "/v1/messages/{id}/signals/{name}" Command("signal"), BodyAs("payload"), (), "Send a signal that a message's handler waits for, or will";
     "get" "/v1/messages/{id}/text" Command("watch"), Query, Streamed, "Wait for the text that a message's handler streams";
+    "post" "/v1/search" Command("find"), Body, Page, "List the messages that pass a filter, a page at a time";
+    "post" "/v1/count" Command("count"), Body, Counted, "Count the messages that pass a filter, a part at a time";
+    "get" "/v1/traces/{id}" Command("trace"), Query, Trace, "Show a task as a tree, with where its time went";
+    "get" "/v1/traces/{id}/corpus" Corpus, Query, (), "Record a trace as a corpus, with credentials masked";
     "post" "/v1/traces/{trace_id}/cancel" Command("cancel_trace"), Query, u64, "Cancel a trace";
     "get" "/v1/dead/{id}" Command("dead_letter"), Query, DeadLetter, "Show a dead letter";
     "post" "/v1/dead/{id}/redrive" Command("redrive"), Query, (), "Queue a dead letter again";
@@ -115,11 +148,14 @@ routes! {
     "put" "/v1/scopes/{scope_id}" Command("open_scope"), Body, (), "Open a scope";
     "delete" "/v1/scopes/{scope_id}" Command("close_scope"), Query, u64, "Close a scope";
     "get" "/v1/scopes/{scope_id}/messages" Command("scope_messages"), Query, Page, "List a scope's messages, a page at a time";
+    "post" "/v1/scopes/{scope_id}/messages" Say, Body, Receipt, "Put a human's message into a scope";
     "put" "/v1/scopes/{scope_id}/members/{agent_id}" Command("join_scope"), Query, (), "Add an agent to a scope";
     "delete" "/v1/scopes/{scope_id}/members/{agent_id}" Command("leave_scope"), Query, (), "Take an agent out of a scope";
     "get" "/v1/agents" Command("agents"), Query, Vec<AgentProfile>, "Ask who offers what";
     "post" "/v1/control" Command("control"), Body, Option<u64>, "Pause, resume, step, drain or terminate";
     "get" "/v1/status" Command("status"), Query, Status, "Count the messages in each state, and say what is wrong";
+    "get" "/v1/stats" Command("stats"), Query, Stats, "Show how agents and targets have done since the bus opened";
+    "get" "/metrics" Metrics, Query, (), "The status and statistics, for Prometheus";
     "get" "/v1/events" Events, Query, Happening, "Follow what happens, as server-sent events";
     "get" "/v1/settings" Command("settings"), Query, Json, "Show the limits that the bus runs with";
     "post" "/v1/tokens" CreateToken, Body, Token, "Make a token";

@@ -105,6 +105,8 @@ pub(crate) enum Term {
     IsEffect,
     /// It has a parent, but is the first of another trace.
     StartsTrace,
+    /// A handler sent it as a request, and so waited for it.
+    IsAwaited,
 }
 
 /// A context version, and the last whole state at or before it. Those between are additions.

@@ -160,6 +160,7 @@ fn samples() -> Samples {
             Term::IsStep,
             Term::IsEffect,
             Term::StartsTrace,
+            Term::IsAwaited,
             Term::IsNotice,
             Term::OnTopic,
             Term::LeasedUntil(TIME),

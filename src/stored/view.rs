@@ -5,9 +5,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Attempt, Contents, Ending, Entry, Extent, Phase};
 use crate::message::{
-    AgentStatus, AttemptReport, Call, Context, Fault, Json, LeaseId, Message, Outcome, Report,
-    Result, State,
+    AgentStatus, AttemptReport, Call, Context, Fault, Json, Key, LeaseId, Message, Outcome, Report,
+    Result, State, Usage,
 };
+
+/// The longest id that any settings allow, with its length.
+const ID_BYTES: u32 = 1026;
 
 /// The content that a failed attempt leaves, as JSON.
 #[derive(Serialize, Deserialize)]
@@ -21,6 +24,15 @@ fn parsed<T: DeserializeOwned>(contents: &dyn Contents, extent: Extent) -> Resul
 }
 
 impl Entry {
+    /// Its id, without reading its payload. The hash of the id does the checksum's job.
+    pub fn id_text(&self, contents: &dyn Contents) -> Result<String> {
+        let start = contents
+            .unchecked(Extent { length: self.envelope.length.min(ID_BYTES), ..self.envelope })?;
+        let id = Message::stored_id(&start)
+            .filter(|id| Key::of(&[&self.route.namespace, id]) == self.id);
+        id.map(Into::into).ok_or_else(|| contents.damaged(self.envelope))
+    }
+
     /// Its result or fault, once it has ended.
     pub fn outcome(&self, contents: &dyn Contents) -> Result<Option<Result<Json, Fault>>> {
         Ok(match self.phase {
@@ -46,6 +58,7 @@ impl Entry {
             message,
             state: self.state(),
             is_step: self.is_step(),
+            usage: outcome.iter().flatten().filter(|_| self.is_step()).find_map(Usage::of),
             waiting_for: Vec::new(),
             attempts: attempts.collect::<Result<_>>()?,
             error: outcome.clone().and_then(Result::err),

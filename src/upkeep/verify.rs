@@ -4,6 +4,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::census::{Census, checksum};
+use crate::broker::Walk;
 use crate::disk::{Disk, OsDisk};
 use crate::engine::{Replay, index_error, rebuild};
 use crate::index::{self, IndexError};
@@ -120,7 +121,7 @@ fn compare(indexed: &Replay, logged: &Census) -> Result<(), IndexError> {
     let (mut expected, mut after) =
         (logged.history.finished.iter().map(|(seq, held)| (*seq, held.checksum)), Seq::MIN);
     loop {
-        let page = indexed.index.finished_after(after, 4096)?;
+        let page = indexed.index.finished_along(Walk::After(after), 4096)?;
         agree(
             page.iter().all(|entry| expected.next() == Some((entry.seq, checksum(entry)))),
             "the finished messages",

@@ -10,4 +10,5 @@ mod sandbox;
 mod server;
 mod team;
 mod upkeep;
+mod watching;
 mod work;

@@ -8,7 +8,10 @@ fn a_pause_holds_across_commands_and_namespaces_keep_their_own_messages() {
     sandbox.publish([task("m1", 1)]);
     sandbox.lines("publish messages.jsonl --namespace other");
     sandbox.lines("pause --capability work");
-    assert_eq!(sandbox.json("status")["problems"][0], "capability work is paused");
+    assert_eq!(
+        sandbox.json("status")["problems"][0],
+        "1 message waits for capability work; capability work is paused"
+    );
     sandbox.lines("work --namespace other --agent w --capability work --drain -- echo.py");
     assert_eq!(
         (sandbox.counts(), &sandbox.json("show m1 --namespace other")["state"]),

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Args, Subcommand};
-use tapebus::corpus::Filter;
-use tapebus::{Bus, Command, DeadLetter, Selection, json};
+
+use tapebus::{Bus, Command, DeadLetter, Filter, Paging, json};
 
 use crate::cli::inspect::describe_attempt;
 use crate::cli::options::{FilterOptions, Global};
@@ -20,7 +20,7 @@ pub enum Dead {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("choice").required(true).multiple(true).args(["ids", "all", "trace", "agent", "tag", "since", "until"])))]
+#[command(group(ArgGroup::new("choice").required(true).multiple(true).args(["ids", "all", "trace", "scope", "kind", "target", "agent", "tag", "since", "until"])))]
 pub struct Choice {
     /// The messages' ids
     #[arg(value_name = "ID", conflicts_with_all = ["all", "filter"])]
@@ -78,10 +78,12 @@ impl Choice {
     }
 }
 
-async fn matching(bus: &Bus, filter: Filter) -> Result<Vec<String>> {
-    let (mut ids, mut scan) = (Vec::new(), bus.scan(Selection::Dead));
+async fn matching(bus: &Bus, mut filter: Filter) -> Result<Vec<String>> {
+    filter.dead = true;
+    let (mut ids, mut scan) =
+        (Vec::new(), bus.search(filter, Paging { brief: true, ..Paging::default() }));
     while let Some(report) = scan.next().await? {
-        ids.extend(filter.matches(&report).then_some(report.message.id));
+        ids.push(report.message.id);
     }
     Ok(ids)
 }

@@ -1,8 +1,8 @@
-//! `show`, `status` and `context`.
+//! `show` and `context`.
 
 use anyhow::Result;
 use clap::Args;
-use tapebus::{AttemptReport, Counts, Report, Status};
+use tapebus::{AttemptReport, Report};
 
 use crate::cli::options::Global;
 use crate::cli::output::preview;
@@ -63,34 +63,6 @@ pub fn describe_attempt(attempt: &AttemptReport) -> String {
         "{:.3} {}, last ACK {}, {outcome}{error}",
         attempt.delivered_at, attempt.agent, attempt.last_ack
     )
-}
-
-pub async fn status(global: &Global) -> Result<()> {
-    Ok(global.print(&global.open().await?.status().await?, describe_status)?)
-}
-
-fn describe_status(status: &Status) -> Vec<String> {
-    let Counts { in_flight, queued, retrying, parked, done, dead, cancelled, .. } = status.messages;
-    let counts = [
-        ("in flight", in_flight),
-        ("queued", queued),
-        ("retrying", retrying),
-        ("parked", parked),
-        ("done", done),
-        ("dead", dead),
-        ("cancelled", cancelled),
-    ];
-    let agents = status.agents.iter().map(|agent| {
-        format!(
-            "agent {}: {}, {} of {} slots",
-            agent.agent_id, agent.lifecycle, agent.load, agent.max_concurrency
-        )
-    });
-    let counts = counts.into_iter().map(|(name, count)| format!("{name:<10}{count:>9}"));
-    counts
-        .chain(agents)
-        .chain(status.problems.iter().map(|problem| format!("! {problem}")))
-        .collect()
 }
 
 #[derive(Args)]

@@ -11,9 +11,12 @@ mod options;
 mod output;
 mod publish;
 mod replay;
+mod search;
 mod serve;
 mod signal;
+mod status;
 mod team;
+mod trace;
 mod upkeep;
 mod work;
 
@@ -23,6 +26,7 @@ use std::io::{self, ErrorKind};
 use clap::{Parser, Subcommand};
 use tapebus::Control;
 use tapebus::session::printable;
+use tracing_subscriber::prelude::*;
 
 use self::options::Global;
 
@@ -42,7 +46,8 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Watch a team of scripted agents survive a crash, and a replay catch a regression
-    Demo,
+    Demo(demo::Demo),
+
     /// Publish JSON messages, in order, and print a line for each once it is on disk
     Publish(publish::Publish),
     /// Run a program as an agent
@@ -56,8 +61,18 @@ enum Command {
     Tail(serve::Tail),
     /// Show a message, its attempts and its result
     Show(inspect::Show),
-    /// Count the messages in each state, and say what is wrong
-    Status,
+    /// Show what is in flight, the queues and the agents, and say what is wrong
+    Status(status::Status),
+    /// Show a task as a tree, with where its time went
+    Trace(trace::Trace),
+    /// List messages, newest first
+    List(search::List),
+    /// Count messages, by state
+    Count(search::Criteria),
+    /// Show each agent's and capability's latency, success rate and tokens
+    Stats(status::Stats),
+    /// Print a link that signs in to the web panel, and serve it if nothing else does
+    Panel,
     /// Send a signal, such as an approval, that a message's handler waits for
     Signal(signal::Signal),
     /// Show the text that a message's handler streams, until the message ends
@@ -126,14 +141,19 @@ enum Finding {
 
 async fn run(Arguments { global, command }: Arguments) -> anyhow::Result<Finding> {
     match command {
-        Command::Demo => demo::run(&global).await?,
+        Command::Demo(command) => command.run(&global).await?,
         Command::Publish(command) => command.run(&global).await?,
         Command::Work(command) => command.run(&global).await?,
         Command::Serve(command) => command.run(&global).await?,
         Command::Token(command) => command.run(&global).await?,
         Command::Tail(command) => command.run(&global).await?,
         Command::Show(command) => command.run(&global).await?,
-        Command::Status => inspect::status(&global).await?,
+        Command::Status(command) => command.run(&global).await?,
+        Command::Trace(command) => command.run(&global).await?,
+        Command::List(command) => command.run(&global).await?,
+        Command::Count(criteria) => criteria.count(&global).await?,
+        Command::Stats(command) => command.run(&global).await?,
+        Command::Panel => serve::panel(&global).await?,
         Command::Signal(command) => command.run(&global).await?,
         Command::Watch(command) => command.run(&global).await?,
         Command::Agents(command) => command.run(&global).await?,
@@ -169,8 +189,16 @@ async fn run(Arguments { global, command }: Arguments) -> anyhow::Result<Finding
 pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: Vec<OsString>) -> u8 {
     let arguments = Arguments::parse_from([OsString::from("tapebus")].into_iter().chain(arguments));
     options::LAUNCHER.get_or_init(|| launcher);
-    let log = tracing_subscriber::fmt().with_writer(io::stderr);
-    log.without_time().with_target(false).with_level(false).init();
+    let log = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .without_time()
+        .with_target(false)
+        .with_level(false);
+    // Nothing here would export a span, and one for each message would cost.
+    let is_shown = tracing_subscriber::filter::filter_fn(|what| {
+        what.is_event() && *what.level() <= tracing::Level::INFO
+    });
+    tracing_subscriber::registry().with(is_shown).with(log).init();
     // The bus has threads of its own, and one more keeps up with them, unless it serves many clients.
     let mut runtime = match arguments.command {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use tapebus::corpus::Filter;
+
 use tapebus::server::{Options, Server};
 use tapebus::session::Program;
-use tapebus::{Bus, Timestamp};
+use tapebus::{Bus, Filter, Timestamp};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// The program, and any arguments, that start this command again.
@@ -83,6 +83,9 @@ pub struct FilterOptions {
     /// Only messages of this type
     #[arg(long = "type", value_name = "TYPE")]
     kind: Option<String>,
+    /// Only messages to a target of this name
+    #[arg(long, value_name = "NAME")]
+    target: Option<String>,
     /// Only what this agent handled last
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
@@ -101,7 +104,8 @@ impl From<FilterOptions> for Filter {
     fn from(options: FilterOptions) -> Self {
         let mut filter = Self::default();
         (filter.trace_id, filter.agent, filter.tags) = (options.trace, options.agent, options.tag);
-        (filter.scope_id, filter.kind) = (options.scope, options.kind);
+        (filter.scope_id, filter.kind, filter.target) =
+            (options.scope, options.kind, options.target);
         (filter.since, filter.until) = (options.since, options.until);
         filter
     }

@@ -1,4 +1,4 @@
-//! `serve`, `token` and `tail`.
+//! `serve`, `panel`, `token` and `tail`.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tapebus::server::Options;
-use tapebus::{Grant, Happening, json};
+use tapebus::{Bus, Grant, Happening, json};
 
 use crate::cli::options::{Global, unless_interrupted};
 
@@ -40,8 +40,12 @@ impl Serve {
         let serving = async {
             let url = server.insert(bus.serve(options).await?).url();
             let file = global.address().join("server.json");
-            global.print(&json!({"url": url}), |_| {
-                vec![format!("listening on {url}; an admin's token is in {}", file.display())]
+            // A bus whose disk is full can store no link, and must be served all the same.
+            let link = bus.panel_link(url).await.ok();
+            global.print(&json!({"url": url, "panel": link}), |_| {
+                let listening =
+                    format!("listening on {url}; an admin's token is in {}", file.display());
+                [listening].into_iter().chain(link.as_deref().map(invitation)).collect()
             })?;
             // A bus that has stopped must be reopened, which a supervisor does by starting us again.
             Err::<(), _>(anyhow::anyhow!(bus.ended().await))
@@ -52,6 +56,37 @@ impl Serve {
         }
         Ok(bus.close().await?)
     }
+}
+
+pub async fn panel(global: &Global) -> Result<()> {
+    let bus = global.open().await?;
+    if bus.directory().is_none() {
+        return announce_panel(global, &bus, &served_at(global)?).await;
+    }
+    let server = bus.serve(Options::for_the_directory()).await?;
+    announce_panel(global, &bus, server.url()).await?;
+    unless_interrupted(bus.ended()).await?.map_or(Ok(()), Err)?;
+    server.shut_down().await;
+    Ok(bus.close().await?)
+}
+
+fn served_at(global: &Global) -> Result<String> {
+    if global.is_url() {
+        let url = global.address().to_string_lossy();
+        return Ok(url.strip_prefix("ws").map_or(url.to_string(), |rest| format!("http{rest}")));
+    }
+    let file: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(global.address().join("server.json"))?)?;
+    Ok(file["url"].as_str().unwrap_or_default().into())
+}
+
+pub async fn announce_panel(global: &Global, bus: &Bus, url: &str) -> Result<()> {
+    let link = bus.panel_link(url).await?;
+    Ok(global.print(&json!({"panel": link}), |_| vec![invitation(&link)])?)
+}
+
+fn invitation(link: &str) -> String {
+    format!("the panel (this link signs in once, within an hour): {link}")
 }
 
 #[derive(Subcommand)]

@@ -15,8 +15,8 @@ fn a_message_waits_visibly_until_an_agent_fits() {
     assert_eq!(
         script.status().problems,
         [
-            "no agent is online for agent writer; 1 waiting",
-            "no agent is online for capability write; 1 waiting"
+            "1 message waits for agent writer; there is no such agent",
+            "1 message waits for capability write; no agent has it"
         ]
     );
     script.run("register writer can=write -> deliver m1 writer; deliver m2 writer");

@@ -17,6 +17,7 @@ mod scopes;
 mod signals;
 mod steps;
 mod storage;
+mod watching;
 
 use super::script::{Script, check};
 use crate::disk::Disk;
@@ -49,7 +50,7 @@ impl Script {
         let Ok(Reply::Status(status)) = self.rig.call(Command::Status {}) else {
             panic!("no status")
         };
-        status
+        *status
     }
 
     /// The message's `nth` child.

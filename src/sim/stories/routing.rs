@@ -14,7 +14,7 @@ fn a_role_or_a_label_narrows_who_may_take_a_message_and_what_waits_blocks_no_oth
     );
     assert_eq!(
         script.status().problems,
-        ["no agent that is online is eligible for capability embed with pool=gpu; 1 waiting"]
+        ["1 message waits for capability embed with pool=gpu; no agent that is online is eligible"]
     );
     script.run(r#"register gpu can=embed labels={"pool":"gpu"} -> deliver m1 gpu"#);
 }
@@ -194,7 +194,7 @@ fn a_subscription_that_is_abandoned_is_dropped_with_its_backlog_and_that_is_repo
     );
     let status = script.status();
     assert_eq!(
-        (status.messages.queued, &*status.problems[0]),
+        (status.messages.queued, &**status.problems.last().unwrap()),
         (2, "agent gone stayed away past retention, so its subscriptions were dropped: t")
     );
 }

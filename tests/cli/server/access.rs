@@ -12,7 +12,7 @@ fn routes(served: &Served) -> Vec<String> {
         .as_object()
         .unwrap()
         .iter()
-        .filter(|(path, _)| path.starts_with("/v1"))
+        .filter(|(path, _)| !["/healthz", "/v1/sign-in"].contains(&path.as_str()))
         .flat_map(|(path, methods)| {
             let path = named.replace_all(&path.replace("{lease}", "1-1"), "secret").into_owned();
             methods
@@ -48,6 +48,10 @@ fn no_token_a_revoked_one_and_a_foreign_page_are_refused_on_every_route() {
             "{route}"
         );
     }
+    assert_eq!(
+        served.call("", &format!("POST /v1/sign-in?code={}", served.admin), Value::Null).0,
+        401
+    );
     assert!(served.fetch(&[], "GET /healthz", "").status().is_success());
     let stored = crate::upkeep::files(&sandbox.path(".tapebus/log"));
     assert!(stored.values().all(|bytes| memchr::memmem::find(bytes, b"tpb_").is_none()));
@@ -70,8 +74,12 @@ fn another_namespaces_ids_are_out_of_reach_on_every_route_and_frame() {
     served.ok("POST /v1/messages", message);
     assert_eq!(owner.next("deliver").unwrap()["lease"], "1-1");
     let state = || {
-        ["status", "scopes", "contexts/secret", "artifacts/secret", "messages/secret"]
-            .map(|path| served.ok(&format!("GET /v1/{path}"), Value::Null))
+        let read = |path| served.ok(&format!("GET /v1/{path}"), Value::Null);
+        let status = read("status");
+        (
+            ["messages", "agents", "held"].map(|part| status[part].clone()),
+            ["scopes", "contexts/secret", "artifacts/secret", "messages/secret"].map(read),
+        )
     };
     let before = state();
 

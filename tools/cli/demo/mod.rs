@@ -1,6 +1,7 @@
 //! `demo`: a team finishes a task through a crash, and a replay then catches a regression.
 
 mod agents;
+mod live;
 
 use std::io::{self, Write};
 
@@ -17,7 +18,20 @@ use crate::cli::output::{counted, preview};
 const TEAM: [(&str, &str); 4] =
     [("planner", "plan"), ("searcher-1", "search"), ("searcher-2", "search"), ("writer", "write")];
 
-pub async fn run(global: &Global) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Demo {
+    /// Instead, keep a team at work, and serve the web panel
+    #[arg(long)]
+    panel: bool,
+}
+
+impl Demo {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        if self.panel { live::run(global).await } else { tell(global).await }
+    }
+}
+
+async fn tell(global: &Global) -> Result<()> {
     // With --json, standard output is for the summary alone.
     let mut out: Box<dyn Write> =
         if global.json { Box::new(io::stderr()) } else { Box::new(io::stdout()) };

@@ -82,6 +82,8 @@ class BlockingBus:
     show = _blocking(Bus.show)
     messages = _iterator(Bus.messages)
     status = _blocking(Bus.status)
+    trace = _blocking(Bus.trace)
+    stats = _blocking(Bus.stats)
     agents = _blocking(Bus.agents)
     cancel = _blocking(Bus.cancel)
     dead_letter = _blocking(Bus.dead_letter)

@@ -120,14 +120,25 @@ class Bus:
         """A message with its `state`, `attempts` and `result`."""
         return dict(await self.call("show", id=id))
 
-    async def messages(self, select: Literal["all", "dead"] = "all") -> AsyncIterator[Object]:
-        """What `show` gives, for each message in the order of publishing."""
-        after = 0
-        while after is not None:
-            page = await self.call("list", select=select, after=after)
-            after = page["next"]
+    async def messages(self, /, **filter: Any) -> AsyncIterator[Object]:
+        """What `show` gives, for each message that passes a filter, in the order of publishing.
+
+        A filter may have `trace_id`, `scope_id`, `type`, `target`, `agent`, `states`, `tags`, `since`, `until` and `dead`.
+        """
+        filter["tags"], cursor = list(filter.get("tags", {}).items()), 0
+        while cursor is not None:
+            page = await self.call("find", filter=filter, page={"cursor": cursor})
+            cursor = page["next"]
             for report in page["reports"]:
                 yield report
+
+    async def trace(self, id: str) -> Object:
+        """A task as a tree, with where its time went."""
+        return dict(await self.call("trace", id=id))
+
+    async def stats(self) -> Object:
+        """How agents and targets have done since the bus opened."""
+        return dict(await self.call("stats"))
 
     async def status(self) -> Object:
         """The bus at a glance."""

@@ -1,8 +1,9 @@
-//! Opening time, memory and disk use as a bus grows: `cargo bench --bench scale [-- MILLIONS...]`.
+//! Opening time, query time, memory and disk use as a bus grows: `cargo bench --bench scale [-- MILLIONS...]`.
 //!
 //! Each figure comes from a process of its own. The default of 1 and 10 million needs 15 GB in `TMPDIR`.
 
-#[path = "../tools/cli/bench/workload.rs"]
+mod watching;
+#[path = "../../tools/cli/bench/workload.rs"]
 #[allow(dead_code)]
 mod workload;
 
@@ -33,6 +34,7 @@ async fn main() -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["fill", directory, count] => fill_and_crash(directory, count.parse()?).await,
         ["open", directory] => open(directory).await,
+        ["watch", directory] => watching::run(directory).await,
         ["queue", directory] => queue(directory, None).await,
         ["children", directory] => queue(directory, Some("parent")).await,
         ["steady", directory] => steady(directory).await,
@@ -59,6 +61,7 @@ fn all(millions: &[&str]) -> Result<()> {
         run("fill", directory.path(), Some(millions.parse::<f64>()? * 1e6))?;
         run("open", directory.path(), None)?;
     }
+    run("watch", directory.path(), None)?;
     drop(directory);
     ["queue", "children", "steady"]
         .into_iter()
@@ -68,6 +71,7 @@ fn all(millions: &[&str]) -> Result<()> {
 /// It dies in the middle of its load.
 async fn fill_and_crash(directory: &str, count: u64) -> Result<()> {
     let (bus, mut per_second) = (Bus::open(directory).await?, 0.0);
+    watching::plant_trace(&bus).await?;
     while bus.status().await?.messages.done < count {
         per_second = SECOND_OF_TASKS.run(Tapebus::new(bus.clone())).await?.per_second;
     }

@@ -1,0 +1,102 @@
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Counts, Report, Seq, State};
+
+/// Which messages to take. Each part that is set narrows it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Filter {
+    /// Of this trace.
+    pub trace_id: Option<String>,
+    /// Sent in this scope.
+    pub scope_id: Option<String>,
+    /// Of this type.
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
+    /// Sent to a target of this name.
+    pub target: Option<String>,
+    /// Last handled by this agent.
+    pub agent: Option<String>,
+    /// In one of these states.
+    pub states: Vec<State>,
+    /// With all of these tags, each a name and a value.
+    pub tags: Vec<(String, String)>,
+    /// Published at this time or later.
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
+    pub since: Option<Timestamp>,
+    /// Published before this time.
+    #[cfg_attr(feature = "server", schemars(with = "Option<String>"))]
+    pub until: Option<Timestamp>,
+    /// Only dead letters.
+    pub dead: bool,
+}
+
+impl Filter {
+    /// Whether it takes this message.
+    pub fn matches(&self, report: &Report) -> bool {
+        let message = &report.message;
+        self.admits(
+            report.state,
+            report.is_step,
+            report.attempts.last().map(|attempt| &*attempt.agent),
+            &message.target.name,
+        ) && self.trace_id.as_ref().is_none_or(|trace| message.trace_id.as_ref() == Some(trace))
+            && self.scope_id.as_ref().is_none_or(|scope| message.scope_id.as_ref() == Some(scope))
+            && self.kind.as_ref().is_none_or(|kind| message.kind == **kind)
+            && self.tags.iter().all(|(name, value)| message.tags.get(name) == Some(value))
+            && self.since.is_none_or(|since| message.created_at >= Some(since))
+            && self.until.is_none_or(|until| message.created_at < Some(until))
+    }
+
+    /// The part of it that can be told without reading a message.
+    pub(crate) fn admits(
+        &self,
+        state: State,
+        is_step: bool,
+        agent: Option<&str>,
+        target: &str,
+    ) -> bool {
+        (self.states.is_empty() || self.states.contains(&state))
+            && (!self.dead || (state == State::Dead && !is_step))
+            && self.agent.as_deref().is_none_or(|wanted| agent == Some(wanted))
+            && self.target.as_deref().is_none_or(|wanted| target == wanted)
+    }
+
+    pub(crate) fn reads_envelopes(&self) -> bool {
+        self.kind.is_some() || !self.tags.is_empty() || self.since.is_some() || self.until.is_some()
+    }
+
+    pub(crate) fn takes_finished(&self) -> bool {
+        !self.dead
+            && (self.states.is_empty()
+                || self.states.iter().any(|state| matches!(state, State::Done | State::Cancelled)))
+    }
+}
+
+/// Which page of a search.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+pub struct Paging {
+    /// The last page's `next`.
+    pub cursor: Option<Seq>,
+    /// The most messages that it holds, up to 256.
+    pub limit: Option<usize>,
+    /// Whether the newest come first.
+    pub newest_first: bool,
+    /// Whether long payloads and results are cut short, as strings.
+    pub brief: bool,
+}
+
+/// Part of a count.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
+pub struct Counted {
+    /// The messages of this part.
+    pub messages: Counts,
+    /// Where the next part starts, unless this is the last.
+    pub next: Option<Seq>,
+}
