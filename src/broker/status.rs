@@ -336,19 +336,16 @@ impl Broker {
     }
 
     fn dead_by_target(&self, turn: &Turn, namespace: &Name) -> Result<Vec<Problem>> {
+        let dead = self.lookups.dead.iter().rev().map(|seq| &self.ledger[*seq]);
+
+        let most = DEAD_EXAMINED.min(self.ledger.counts(namespace).dead as usize);
+        let dead: Vec<&Entry> =
+            dead.filter(|entry| entry.route.namespace == *namespace).take(most).collect();
         let (mut by_target, more) = (
             BTreeMap::<_, (u64, &Entry)>::new(),
-            if self.lookups.dead.len() > DEAD_EXAMINED { "at least " } else { "" },
+            if dead.len() == DEAD_EXAMINED { "at least " } else { "" },
         );
-        for entry in self
-            .lookups
-            .dead
-            .iter()
-            .rev()
-            .take(DEAD_EXAMINED)
-            .map(|seq| &self.ledger[*seq])
-            .filter(|entry| entry.route.namespace == *namespace)
-        {
+        for entry in dead {
             by_target
                 .entry((&entry.route.target.name, entry.route.target.kind))
                 .or_insert((0, entry))

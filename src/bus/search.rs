@@ -62,7 +62,7 @@ impl Bus {
     /// The same from history: for those of the newest `last` messages that pass a filter.
     pub async fn stats_of(&self, filter: &Filter, last: u64) -> Result<Stats> {
         let mut scan = self.search(
-            Filter::default(),
+            filter.indexed(),
             Paging { newest_first: true, brief: true, ..Paging::default() },
         );
         // Steps are newer than their handlers' messages, and so are met first.

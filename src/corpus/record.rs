@@ -31,11 +31,7 @@ pub async fn record(bus: &Bus, filter: &Filter, out: &mut Writer) -> Result<Reco
         recorded: Recorded::default(),
     };
     // A case's calls may pass no filter, so only those that an index serves narrow the walk.
-    let walked = Filter {
-        trace_id: filter.trace_id.clone(),
-        scope_id: filter.scope_id.clone(),
-        ..Filter::default()
-    };
+    let walked = filter.indexed();
     let mut scan = bus.search(walked, Paging::default());
     while let Some(report) = scan.next().await? {
         recorder.visit_calls_before(report.message.seq.unwrap_or_default()).await?;

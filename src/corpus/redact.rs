@@ -8,7 +8,7 @@ use super::{ContextLine, Line};
 use crate::message::{ContextChange, Error, Json, Key, Message, Result};
 
 /// Each alternative's one group is the secret. They match in JSON text, and none can take in a
-/// quote or a backslash, so what is left is still JSON.
+/// string's end or half of an escape, so what is left is still JSON.
 static CREDENTIALS: LazyLock<Regex> = LazyLock::new(|| {
     let start = r"(?:(?-u:\b)|\\[nrt])";
     let known_forms = [
@@ -23,13 +23,23 @@ static CREDENTIALS: LazyLock<Regex> = LazyLock::new(|| {
         r"xox[abprs]-[A-Za-z0-9-]{10,}",
         r"eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}",
     ];
-    let secret_names = r"(?i-u:api[_-]?key|(?:access|refresh|auth|api)[_-]?token|secret(?:[_-]?(?:access[_-]?)?key)?|password)";
+    let secret_names = r"(?i-u:api[_-]?key|(?:access|refresh|auth|api|session)[_-]?token|secret(?:[_-]?(?:access[_-]?)?key)?|private[_-]?key|passw(?:or)?d)";
+    // Any character of a string but a quote, and one of a word that stands in no quotes.
+    let (inner, bare) = (r#"(?:[^"\\]|\\+[^"\\])"#, r#"[^"'\\&\s]"#);
     let alternatives = [
         format!("{start}({})", known_forms.join("|")),
         format!(r"{start}Bearer ([A-Za-z0-9._~+/=-]{{16,}})"),
-        r#"(?i-u:authorization)\\?":\s?\\?"(?:Basic|Bearer|Token) ([^"\\]+)"#.to_owned(),
-        format!(r#"{secret_names}\\?":\s?\\?"([^"\\]+)"#),
-        format!(r#"{secret_names}=([^"\\&\s]{{8,}})"#),
+        format!(
+            r#"(?i-u:authorization)(?:\\*"|')?:\s?(?:\\*"|')?(?:Basic|Bearer|Token) ({bare}+)"#
+        ),
+        format!(r#"(?:{secret_names}|"(?i-u:cookie|set-cookie))":\s?"((?:[^"\\]|\\.)+)"#),
+        format!(r#"{secret_names}(?:\\+")?\s?[:=]\s?\\+"({inner}+)"#),
+        format!(r#"{secret_names}'?\s?[:=]\s?'([^"'\\]+)'"#),
+        format!(r"{secret_names}=({bare}{{8,}})"),
+        // Prose has colons too, so here a secret needs a digit.
+        format!(r"{secret_names} ?[:=] ?({bare}{{3,}}[0-9]{bare}*|{bare}*[0-9]{bare}{{3,}})"),
+        r#""token\\*":\s?\\*"([A-Za-z0-9._~+/=-]{20,})"#.to_owned(),
+        format!("(-----BEGIN [A-Z ]*PRIVATE KEY-----{inner}*?-----END [A-Z ]*PRIVATE KEY-----)"),
         r#"://[^"\\/:@\s]*:([^"\\/@\s]+)@"#.to_owned(),
     ];
     Regex::new(&alternatives.join("|")).expect("the patterns are valid")
@@ -262,9 +272,31 @@ mod tests {
     }
 
     #[test]
+    fn credentials_are_found_as_programs_and_people_write_them() {
+        let twice = json!(json!({"password": "LEAK é LEAK"}).to_string()).to_string();
+        let texts = [
+            "{'api_key': 'LEAK'}",
+            "export OPENAI_API_KEY=\"LEAK\"",
+            "password: LEAK1",
+            "aws_secret_access_key = LEAK/1",
+            "X-Api-Key: LEAK1\nAuthorization: Basic LEAK",
+            "-----BEGIN RSA PRIVATE KEY-----\nLEAK\n-----END RSA PRIVATE KEY-----",
+            &twice,
+        ];
+        let fields = json!({"password": "a\"LEAK\u{1}LEAK\\", "Cookie": "id=LEAK", "aws_session_token": "LEAK", "token": "LEAK".repeat(5)});
+        let redacted = Redactor::default().redact(&json!([texts, fields]).into());
+        assert!(!redacted.as_str().contains("LEAK"), "{redacted}");
+        assert_eq!(
+            redacted.parse::<serde_json::Value>().unwrap()[0].as_array().unwrap().len(),
+            texts.len()
+        );
+        assert_eq!(Redactor::default().redact(&redacted), redacted);
+    }
+
+    #[test]
     fn ordinary_text_is_left_alone() {
         let plain = Json::from(
-            json!({"task-identifier-for-the-long-run": "risk-assessment-of-the-new-harbour", "max_tokens": 5}),
+            json!({"task-identifier-for-the-long-run": "risk-assessment-of-the-new-harbour", "max_tokens": 5, "token": "the", "form": "Password: required"}),
         );
         assert_eq!(Redactor::default().redact(&plain), plain);
     }

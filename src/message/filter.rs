@@ -65,6 +65,11 @@ impl Filter {
             && self.target.as_deref().is_none_or(|wanted| target == wanted)
     }
 
+    /// The part of it that an index serves, which a message's calls pass if it does.
+    pub(crate) fn indexed(&self) -> Self {
+        Self { trace_id: self.trace_id.clone(), scope_id: self.scope_id.clone(), ..Self::default() }
+    }
+
     pub(crate) fn reads_envelopes(&self) -> bool {
         self.kind.is_some() || !self.tags.is_empty() || self.since.is_some() || self.until.is_some()
     }

@@ -180,6 +180,15 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// A server's, which may be newer and have more of them.
+    pub(crate) fn of_any_version(json: &super::Json) -> Result<Self> {
+        let known = serde_json::to_value(Self::default()).unwrap_or_default();
+        super::Json::object(
+            json.members().into_iter().flatten().filter(|(name, _)| known.get(name).is_some()),
+        )
+        .parse()
+    }
+
     /// Reads the text of a `tapebus.toml`. Keys that it leaves out keep their defaults.
     pub fn from_toml(text: &str) -> Result<Self> {
         let settings: Self = from_toml(text)?;

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Command, Error, Fault, Json, LeaseId, Message, Page, Reply, Report, Result, present};
+use super::{
+    Command, Error, Fault, Json, LeaseId, Message, Page, Reply, Report, Result, Settings, present,
+};
 
 /// Tells a child that its standard input, the pipe with this inode, is a session.
 pub(crate) const SESSION_VARIABLE: &str = "TAPEBUS_SESSION";
@@ -165,7 +167,9 @@ impl Command {
             }
             Self::Tokens {} => |json| json.parse().map(Reply::Tokens),
             Self::Events { .. } => |json| json.parse().map(Reply::Happenings),
-            Self::Settings {} => |json| json.parse().map(Reply::Settings),
+            Self::Settings {} => |json| {
+                Settings::of_any_version(&json).map(|settings| Reply::Settings(settings.into()))
+            },
             Self::Verify {} | Self::Backup { .. } => |json| Ok(Reply::Result(json)),
             _ => |json| Ok(json.parse::<Option<u64>>()?.map_or(Reply::Done, Reply::Number)),
         }

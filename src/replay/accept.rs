@@ -20,6 +20,8 @@ pub struct Change {
     pub results: Vec<CaseResult>,
     /// Why it cannot be accepted, if it cannot.
     pub obstacle: Option<String>,
+    /// Whether it would put a failure in place of a result, as a broken agent's does.
+    pub loses_a_result: bool,
     shelf: Arc<Shelf>,
     edits: Vec<(LineNumber, Edit)>,
 }
@@ -52,6 +54,9 @@ impl Change {
             .collect();
         Self {
             obstacle: family.iter().find_map(obstacle),
+            loses_a_result: family
+                .iter()
+                .any(|played| played.outcome.is_err() && played.take.case.exchange.error.is_none()),
             shelf: family[0].take.case.shelf.clone(),
             edits,
             results,
@@ -100,7 +105,7 @@ fn edits(Played { take, outcome, .. }: &Played, result: &CaseResult) -> Vec<(Lin
             edits.extend(
                 (!is_same).then(|| (old.line, Edit::Payload(exchange.message.payload.clone()))),
             );
-            if !old.is_case && (*source == Source::Live || !is_same) {
+            if !old.is_case && *source != Source::Stub && (*source == Source::Live || !is_same) {
                 edits.push((old.line, Edit::Outcome(exchange.outcome(), exchange.duration_ms)));
             }
             last = last.max(old.line);
@@ -137,7 +142,7 @@ fn edits(Played { take, outcome, .. }: &Played, result: &CaseResult) -> Vec<(Lin
 pub(super) fn write<'a>(changes: impl IntoIterator<Item = &'a Change>) -> Result<()> {
     let mut by_shelf: BTreeMap<*const Shelf, (&Shelf, BTreeMap<LineNumber, Vec<&Edit>>)> =
         BTreeMap::new();
-    for Change { results, obstacle, shelf, edits } in changes {
+    for Change { results, obstacle, shelf, edits, .. } in changes {
         if let Some(obstacle) = obstacle {
             return Err(Error::Conflict(format!(
                 "case {:?} cannot be accepted: {obstacle}",

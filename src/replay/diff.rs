@@ -143,7 +143,9 @@ impl Comparison<'_> {
         if old.same_value(new) || over.iter().any(allows) {
             return Vec::new();
         }
-        match texts.map(|(old, new)| {
+        // A pattern says all that a text may be, which pins an id.
+        let is_pinned = over.iter().any(|rule| matches!(rule, Leniency::Pattern(_)));
+        match texts.filter(|_| !is_pinned).map(|(old, new)| {
             (old.contains(MASK) && is_masked_form(&old, &new), self.renaming.renames(&old, &new))
         }) {
             Some((true, _) | (_, Some(true))) => Vec::new(),
@@ -185,8 +187,8 @@ impl Comparison<'_> {
         new: &[Json],
         is_shape: bool,
     ) -> Vec<Difference> {
-        if is_shape {
-            // A list of any length will do, if each item is shaped as the recorded one nearest to it.
+        if is_shape && !old.is_empty() && !new.is_empty() {
+            // A list of any length but none will do, if each item is shaped as the recorded one nearest to it.
             let differ = |at: usize| {
                 Some(self.compare(
                     &expected.item(old, at.min(old.len().checked_sub(1)?)),

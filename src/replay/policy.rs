@@ -11,6 +11,7 @@ use wildmatch::WildMatch;
 
 use super::Rules;
 use super::place::{Place, Step};
+use super::renaming::Sightings;
 use crate::corpus::Redactor;
 use crate::message::{Error, Json, Message, Result};
 
@@ -26,6 +27,7 @@ pub(super) struct Policy {
     own_ids: Vec<Rule<Regex>>,
     /// Finds generated ids of any kind.
     pub ids: Arc<Regex>,
+    pub sightings: Sightings,
     pub redactor: Redactor,
     pub masks_secrets: bool,
 }
@@ -123,7 +125,12 @@ impl Policy {
                 Leniency::Pattern(regex("pattern", &format!(r"\A(?s:{pattern})\z"))?.into()),
             ));
         }
+        let from_the_end = regex("path", r#"sent(?:['"]\])?\[[\d\s,:]*-"#)?;
         let path = |(kind, text, leniency): (&str, &String, Leniency)| match JsonPath::parse(text) {
+            // A call is looked up as it is made, when nobody knows how many will follow.
+            Ok(_) if from_the_end.is_match(text) => Err(Error::Invalid(format!(
+                "{kind}: {text:?} counts calls from the end; choose them with a filter, such as $.sent[?@.target.name == 'pay']"
+            ))),
             Ok(path) => Ok(Rule::new(kind, text, (path, leniency))),
             Err(error) => Err(Error::Invalid(format!(
                 "{kind}: {text:?} is no JSONPath, such as $.result.text: {error}"
@@ -152,6 +159,7 @@ impl Policy {
                 .collect(),
             own_ids,
             ids: regex("ids", &ids.join("|"))?.into(),
+            sightings: Sightings::default(),
             redactor: Redactor::with(&rules.redact)?,
             masks_secrets: !rules.redact.is_empty(),
         })

@@ -1,13 +1,27 @@
 //! Generated ids match if one run's can be renamed to the other's, one to one.
 
-use std::sync::{Arc, LazyLock};
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use regex::{Captures, Regex};
+use uuid::Uuid;
 
-use crate::message::Json;
+use crate::message::{Json, Key};
 
 type Ids = HashSet<String>;
+
+/// The trace in which each new UUID was first seen. One that turns up in another is a constant.
+pub(super) type Sightings = Arc<Mutex<HashMap<Uuid, Key>>>;
+
+/// Where the ids are in JSON text. The letter of an escape would pass for the start of a word.
+pub(super) fn places(pattern: &Regex, json: &Json) -> Vec<Range<usize>> {
+    static ESCAPE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\\(?:[nrt]|u[0-9a-fA-F]{4})").expect("the pattern is valid"));
+    let blanked =
+        ESCAPE.replace_all(json.as_str(), |escape: &Captures| " ".repeat(escape[0].len()));
+    pattern.find_iter(&blanked).map(|id| id.range()).collect()
+}
 
 #[derive(Clone)]
 pub(super) struct Renaming {
@@ -18,18 +32,31 @@ pub(super) struct Renaming {
     fixed: Arc<LazyLock<Ids, Box<dyn FnOnce() -> Ids + Send>>>,
     /// Each recorded id, and what it is now.
     pairs: Vec<(String, String)>,
+    sightings: Sightings,
+    trace: Key,
 }
 
 impl Renaming {
-    pub fn new(pattern: Arc<Regex>, fixed: impl FnOnce() -> Ids + Send + 'static) -> Self {
-        Self { pattern, fixed: Arc::new(LazyLock::new(Box::new(fixed))), pairs: Vec::new() }
+    pub fn new(
+        pattern: Arc<Regex>,
+        sightings: Sightings,
+        trace: Key,
+        fixed: impl FnOnce() -> Ids + Send + 'static,
+    ) -> Self {
+        Self {
+            pattern,
+            fixed: Arc::new(LazyLock::new(Box::new(fixed))),
+            pairs: Vec::new(),
+            sightings,
+            trace,
+        }
     }
 
     /// One under which nothing is an id.
     pub fn none() -> Self {
         static NOTHING: LazyLock<Arc<Regex>> =
             LazyLock::new(|| Regex::new("[a&&b]").expect("the pattern is valid").into());
-        Self::new(NOTHING.clone(), Ids::default)
+        Self::new(NOTHING.clone(), Sightings::default(), Key::MIN, Ids::default)
     }
 
     /// What [`Renaming::undo`] goes back to.
@@ -61,9 +88,15 @@ impl Renaming {
         {
             return known.0 == old && known.1 == new;
         }
-        let is_free = old == new || !(self.fixed.contains(old) || self.fixed.contains(new));
+        let is_free = old == new
+            || !(self.fixed.contains(old) || self.fixed.contains(new) || self.is_constant(new));
         self.pairs.extend(is_free.then(|| (old.into(), new.into())));
         is_free
+    }
+
+    fn is_constant(&self, id: &str) -> bool {
+        let mut sightings = self.sightings.lock().expect("nothing panics while holding it");
+        id.parse().is_ok_and(|id| *sightings.entry(id).or_insert(self.trace) != self.trace)
     }
 
     /// A recorded answer, with the ids that the agent uses now.
@@ -71,13 +104,14 @@ impl Renaming {
         if self.pairs.is_empty() {
             return answer;
         }
-        let renamed = self.pattern.replace_all(answer.as_str(), |id: &Captures| {
-            self.pairs
-                .iter()
-                .find(|(old, _)| *old == id[0])
-                .map_or(&id[0], |(_, new)| new)
-                .to_owned()
-        });
+        let (text, mut renamed, mut copied) = (answer.as_str(), String::new(), 0);
+        for place in places(&self.pattern, &answer) {
+            if let Some((_, new)) = self.pairs.iter().find(|(old, _)| *old == text[place.clone()]) {
+                renamed.extend([&text[copied..place.start], new]);
+                copied = place.end;
+            }
+        }
+        renamed.push_str(&text[copied..]);
         renamed.parse().unwrap_or(answer)
     }
 }

@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 use super::diff::{Comparison, Difference, Judgements, Side};
 use super::place::{Place, opened};
 use super::policy::{Marks, Policy};
-use super::renaming::Renaming;
+use super::renaming::{Renaming, places};
 use super::shelf::Case;
 use crate::corpus::Exchange;
-use crate::message::{Fault, Json, Message, Result};
+use crate::message::{Fault, Json, Key, Message, Result};
 
 pub(super) const NOT_RECORDED: &str = "not_recorded";
 pub(super) const USED_UP: &str = "sent more often than recorded: its answers are used up";
@@ -422,13 +422,15 @@ impl Take {
 /// before any call of the agent does, or if both runs have it.
 fn renaming(case: &Arc<Case>, outputs: Vec<Json>) -> Renaming {
     let case = case.clone();
-    Renaming::new(case.shelf.policy.ids.clone(), move || {
+    let (policy, trace) =
+        (&case.shelf.policy, case.exchange.message.trace_id.as_deref().unwrap_or(case.id()));
+    let (pattern, sightings, trace) =
+        (policy.ids.clone(), policy.sightings.clone(), Key::of(&[trace]));
+    Renaming::new(pattern, sightings, trace, move || {
         let ids = |json: &Json| {
-            case.shelf
-                .policy
-                .ids
-                .find_iter(json.as_str())
-                .map(|id| id.as_str().to_owned())
+            places(&case.shelf.policy.ids, json)
+                .into_iter()
+                .map(|place| json.as_str()[place].to_owned())
                 .collect::<Vec<_>>()
         };
         let message = &case.exchange.message;

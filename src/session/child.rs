@@ -20,6 +20,7 @@ const FALSE_STARTS: u32 = 3;
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 /// Until a program reads its input, its leases are renewed this often, for up to this long.
 const START_CHECK: Duration = Duration::from_millis(50);
+const SLOW_START: Duration = Duration::from_secs(10);
 const LONGEST_START: Duration = Duration::from_secs(120);
 /// How long a program has to end by itself once its input or output is closed.
 const GRACE: Duration = Duration::from_secs(2);
@@ -121,7 +122,7 @@ impl ChildAgent {
         let (out, outgoing) = mpsc::unbounded_channel();
         let (mut session, mut reached) =
             (Session::new(inbox.bus().clone()), pin!(until.reached(inbox)));
-        let (mut silent_timeouts, mut is_stopping) = (0, false);
+        let (mut silent_timeouts, mut is_stopping, mut has_warned) = (0, false, false);
         let end = {
             let mut writing = pin!(input.write(outgoing));
             loop {
@@ -149,6 +150,9 @@ impl ChildAgent {
                     // The time that it takes to start is no message's fault.
                     () = sleep(START_CHECK), if is_starting && !session.is_idle() => {
                         is_starting = started.elapsed() < LONGEST_START && gauge.as_ref().is_some_and(is_unread);
+                        if is_starting && started.elapsed() > SLOW_START && !std::mem::replace(&mut has_warned, true) {
+                            tracing::warn!("still waiting for {} to read its input; a program that takes one message needs --exec", self.program.name());
+                        }
                         session.renew_leases().await;
                     }
                     _ = process.0.wait() => break None,

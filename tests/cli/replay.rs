@@ -229,3 +229,16 @@ fn import_pairs_parallel_calls_and_reused_ids_with_their_own_results() {
     sandbox.run("import openai-chat chat.json -o out.jsonl").refused("--messages-at");
     assert!(!sandbox.path("out.jsonl").exists());
 }
+
+#[test]
+fn neither_a_broken_agent_nor_a_mistyped_filter_replaces_a_corpus() {
+    let sandbox = Sandbox::new();
+    sandbox.publish([task("m1", 1)]);
+    sandbox.lines("work --agent w --capability work --drain --exec -- cat");
+    sandbox.lines("record --output c.jsonl");
+    let before = sandbox.read("c.jsonl");
+    let ran = sandbox.run("replay c.jsonl --agent w --exec --accept -- false");
+    assert!(ran.status == 1 && ran.err.contains("accept it with --review"), "{}", ran.err);
+    sandbox.run("record --agent typo --output c.jsonl").refused("left as it was");
+    assert_eq!(sandbox.read("c.jsonl"), before);
+}

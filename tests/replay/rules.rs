@@ -37,6 +37,7 @@ async fn each_rule_lets_its_kind_of_change_pass_and_no_other() {
             json!({"a": [{"b": 2}, {"b": 3}], "c": ""}),
             json!({"a": [{"b": 2}, {"b": "3"}], "c": ""}),
         ),
+        ("shape = '$.result'", json!([1]), json!([2, 3]), json!([])),
         (
             "similar.'$.result' = 0.7",
             json!("Your order has been refunded."),
@@ -221,5 +222,37 @@ async fn a_judge_decides_results_and_look_ups_and_one_that_breaks_ends_the_repla
             .unwrap_err()
             .to_string()
             .contains("the judge ended with exit status: 3")
+    );
+}
+
+#[tokio::test]
+async fn an_id_after_an_escape_was_still_given_and_one_in_two_traces_is_no_generated_one() {
+    let [first, second] = [(); 2].map(|()| uuid::Uuid::now_v7().to_string());
+    let answering = |id: &str| {
+        let id = json!(id);
+        Agent::new("planner")
+            .capability("plan")
+            .handle(move |_: Delivery| std::future::ready(Ok(id.clone())))
+    };
+    let given = vec![Message::to("plan", json!(format!("ids:\n{first}\n{second}")))];
+    for tasks in [given, vec![Message::to("plan", json!(1)), Message::to("plan", json!(2))]] {
+        let recording = Recording::of(answering(&first), tasks).await;
+        assert_eq!(recording.differences(answering(&first), "").await, NONE);
+        assert_eq!(recording.differences(answering(&second), "").await.len(), 1);
+    }
+    let recording = Recording::of_one(answering(&first)).await;
+    assert_eq!(recording.differences(answering(&second), "").await, NONE);
+    assert_eq!(
+        recording
+            .differences(answering(&second), &format!("pattern.'$.result' = '{first}'"))
+            .await
+            .len(),
+        1
+    );
+    let from_the_end = Rules::from_toml("ignore = '$.sent[-1].payload'").unwrap();
+    assert!(
+        Replay::new("planner")
+            .rules(from_the_end)
+            .is_err_and(|error| error.to_string().contains("from the end"))
     );
 }

@@ -79,6 +79,12 @@ impl Record {
         filter.dead = self.dead;
         let (bus, mut writer) = (global.open().await?, self.output.create()?);
         let recorded = corpus::record(&bus, &filter, &mut writer).await?;
+        let path = &self.output.output;
+        anyhow::ensure!(
+            recorded.messages > 0 || !path.is_file(),
+            "no finished message matches, so {} is left as it was",
+            path.display()
+        );
         let what = format!(
             "{} and {}",
             counted(recorded.messages, "message"),

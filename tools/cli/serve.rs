@@ -1,5 +1,6 @@
 //! `serve`, `panel`, `token` and `tail`.
 
+use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -41,7 +42,7 @@ impl Serve {
             let url = server.insert(bus.serve(options).await?).url();
             let file = global.address().join("server.json");
             // A bus whose disk is full can store no link, and must be served all the same.
-            let link = bus.panel_link(url).await.ok();
+            let link = if is_journalled() { None } else { bus.panel_link(url).await.ok() };
             global.print(&json!({"url": url, "panel": link}), |_| {
                 let listening =
                     format!("listening on {url}; an admin's token is in {}", file.display());
@@ -56,6 +57,11 @@ impl Serve {
         }
         Ok(bus.close().await?)
     }
+}
+
+/// Others may read a system's journal, and nobody is there to click.
+fn is_journalled() -> bool {
+    std::env::var_os("JOURNAL_STREAM").is_some() && !std::io::stdout().is_terminal()
 }
 
 pub async fn panel(global: &Global) -> Result<()> {

@@ -20,7 +20,7 @@ function team(status, stats, profiles) {
       controls(status, { type: "agent", name }),
     ];
   });
-  if (!rows.length) return empty("No agent has connected. Start one with ", h("code", "tapebus work --name NAME -- COMMAND"), ".");
+  if (!rows.length) return empty("No agent has connected. Start one with ", h("code", "tapebus work --agent NAME -- COMMAND"), ".");
   return table(["Agent", "State", "#Load", "Offers", "Sends to", "Waits on", "Reports", ""], rows);
 }
 

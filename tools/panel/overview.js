@@ -32,7 +32,7 @@ function queues(status) {
     number(unfinished),
     waiting ? span(waited_seconds * 1e3) : "–",
     agents,
-    ["capability", "role", "agent"].includes(target.type) && controls(status, target),
+    ["capability", "role", "agent"].includes(target.type) && !target.namespace && controls(status, target),
   ]);
   return rows.length ? table(["Target", "#Depth", "#Unfinished", "#First has waited", "#Agents", ""], rows) : empty("Every message has ended.");
 }

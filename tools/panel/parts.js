@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 export const number = (count) => count.toLocaleString("en");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
-export const named = (target) => (Array.isArray(target) ? target.map(named).join(", ") : `${target.type} ${target.name}`);
+export const named = (target) => (Array.isArray(target) ? target.map(named).join(", ") : `${target.type} ${target.name}${target.namespace ? ` in ${target.namespace}` : ""}`);
 export const title = ({ step, message }) => (step ? `step ${message.target.name}` : (message.target.name ?? named(message.target)));
 
 export function span(millis) {
@@ -67,7 +67,9 @@ export async function act(work, done) {
 }
 
 export function button(text, work, done, question) {
-  return h("button", { type: "button", "data-key": text, onclick: () => (!question || confirm(question)) && act(work, done) }, text);
+  // By a double click's second half, another row may be under the pointer.
+  const onclick = (event) => event.detail < 2 && (!question || confirm(question)) && act(work, done);
+  return h("button", { type: "button", "data-key": text, onclick }, text);
 }
 
 export function form(selector, submit, done, ...fields) {

@@ -10,8 +10,8 @@ use super::reports::coloured;
 use crate::cli::output::counted;
 
 /// Returns how many failures are left.
-pub fn write_back(verdict: &Verdict, must_ask: bool) -> Result<usize> {
-    let (mut chosen, mut must_ask) = (Vec::<&Change>::new(), must_ask);
+pub fn write_back(verdict: &Verdict, is_review: bool) -> Result<usize> {
+    let (mut chosen, mut must_ask) = (Vec::<&Change>::new(), is_review);
     for change in &verdict.changes {
         let id = printable(&change.results[0].id);
         if must_ask {
@@ -23,6 +23,12 @@ pub fn write_back(verdict: &Verdict, must_ask: bool) -> Result<usize> {
         }
         if let Some(obstacle) = &change.obstacle {
             eprintln!("{id} cannot be accepted: {}", printable(obstacle));
+            continue;
+        }
+        if change.loses_a_result && !is_review {
+            eprintln!(
+                "{id} now fails where it had a result; if that is meant, accept it with --review"
+            );
             continue;
         }
         let mut answer = String::from(if must_ask { "" } else { "y" });

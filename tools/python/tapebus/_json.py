@@ -1,5 +1,6 @@
 """Python values as JSON, and back. pydantic itself is slow to import, so only typed code loads it."""
 
+import dataclasses
 import functools
 import json
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,11 @@ def steady(value: object) -> str:
     """As `dumps`, for what a call's id comes from. A set's own order changes from process to process."""
 
     def plain(value: object) -> object:
-        return sorted(value, key=steady) if isinstance(value, set | frozenset) else loads(dumps(value))
+        if isinstance(value, set | frozenset):
+            return sorted(value, key=steady)
+        if dataclasses.is_dataclass(value):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return value.model_dump(by_alias=True) if hasattr(value, "model_dump") else loads(dumps(value))
 
     return json.dumps(value, default=plain)
 

@@ -18,7 +18,9 @@ def sandbox(tmp_path, monkeypatch):
     """A scratch directory whose bus retries at once, and no address or key but the test's own."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_BASE_URL")) or (name.startswith("TAPEBUS_") and name != "TAPEBUS_CORPORA"):
+        if name.endswith(("_API_KEY", "_BASE_URL", "JOURNAL_STREAM")) or (
+            name.startswith("TAPEBUS_") and name != "TAPEBUS_CORPORA"
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PYTHONPATH", str(Path(tapebus.__file__).parents[1]))
     Path(".tapebus").mkdir(0o700)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from types import SimpleNamespace
 
+import pydantic
 import pytest
 
 import tapebus
@@ -228,3 +229,19 @@ def test_a_step_that_is_cancelled_as_it_begins_is_the_same_step_when_it_is_tried
     with tapebus.running(bus, agent_of(handler)):
         bus.request("work")
     assert len(runs) == 1
+
+
+def test_a_set_is_sorted_wherever_it_stands_in_a_steps_input(bus):
+    @dataclass
+    class Plain:
+        names: set[str]
+
+    class Model(pydantic.BaseModel):
+        names: set[str]
+
+    names, agent = list("abcdefghij"), tapebus.Agent("w", "work")
+    agent.handler(lambda task: task.step("look", [set(names), Plain(set(names)), Model(names=set(names))], lambda: 1))
+    with tapebus.running(bus, agent):
+        bus.request("work", id="job")
+    step = bus.trace("job")["hops"][1]["report"]["message"]
+    assert step["payload"] == [names, {"names": names}, {"names": names}]
