@@ -6,7 +6,7 @@ use super::Bus;
 use super::transport::{Embedded, Transport};
 use crate::disk::OsDisk;
 use crate::engine::{Link, holds_a_bus};
-use crate::message::{Caller, Error, Result, Settings};
+use crate::message::{Caller, Error, REPLAY_VARIABLE, Result, Settings};
 use crate::upkeep::read_settings;
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -110,6 +110,7 @@ impl Builder {
         if may_use_session && let Some(bus) = remote::of_parent().await? {
             return Ok(bus);
         }
+        require_unreplayed(&address)?;
         if let Some(url) = address.to_str().filter(|address| address.contains("://")) {
             return remote::by_url(url, token).await;
         }
@@ -150,6 +151,18 @@ impl Builder {
             }
         }
     }
+}
+
+/// A program that is being replayed reaches no real bus but one that its user has named.
+fn require_unreplayed(address: &Path) -> Result<()> {
+    let is_named = std::env::var_os("TAPEBUS_BUS").is_some_and(|named| named == address);
+    if std::env::var_os(REPLAY_VARIABLE).is_none() || is_named {
+        return Ok(());
+    }
+    Err(Error::Forbidden(format!(
+        "this program is being replayed, and {} is a real bus; allow it with --env TAPEBUS_BUS=ADDRESS",
+        address.display()
+    )))
 }
 
 #[cfg(feature = "client")]

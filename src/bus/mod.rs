@@ -229,8 +229,8 @@ impl Bus {
 
     /// Whether calls are answered from a recording.
     pub fn is_replay(&self) -> bool {
-        let is_replayed_program =
-            self.session_agent().is_some() && std::env::var_os("TAPEBUS_REPLAY").is_some();
+        let is_replayed_program = self.session_agent().is_some()
+            && std::env::var_os(crate::message::REPLAY_VARIABLE).is_some();
         self.interceptor.is_some() || is_replayed_program
     }
 

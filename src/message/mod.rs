@@ -50,4 +50,6 @@ pub(crate) use token::Credential;
 pub use token::{Grant, Token};
 pub(crate) use trace::Found;
 pub use trace::{Hop, Trace};
-pub(crate) use wire::{AGENT_VARIABLE, FromBus, Refusal, SESSION_VARIABLE, ToAgent};
+pub(crate) use wire::{
+    AGENT_VARIABLE, FromBus, REPLAY_VARIABLE, Refusal, SESSION_VARIABLE, ToAgent,
+};

@@ -8,6 +8,8 @@ use super::{
 
 /// Tells a child that its standard input, the pipe with this inode, is a session.
 pub(crate) const SESSION_VARIABLE: &str = "TAPEBUS_SESSION";
+/// Set in a program that is being replayed.
+pub(crate) const REPLAY_VARIABLE: &str = "TAPEBUS_REPLAY";
 /// The agent that the session is for.
 pub(crate) const AGENT_VARIABLE: &str = "TAPEBUS_AGENT";
 

@@ -120,7 +120,9 @@ impl Player {
 fn confined(program: Program, variables: Vec<(OsString, OsString)>) -> Program {
     let basic =
         BASIC_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?)));
-    program.only_environment(basic.chain(variables).chain([("TAPEBUS_REPLAY".into(), "1".into())]))
+    program.only_environment(
+        basic.chain(variables).chain([(crate::message::REPLAY_VARIABLE.into(), "1".into())]),
+    )
 }
 
 impl Replay {

@@ -242,3 +242,23 @@ fn neither_a_broken_agent_nor_a_mistyped_filter_replaces_a_corpus() {
     sandbox.run("record --agent typo --output c.jsonl").refused("left as it was");
     assert_eq!(sandbox.read("c.jsonl"), before);
 }
+
+#[test]
+fn a_replayed_program_reaches_no_real_bus_unless_it_is_named() {
+    let sandbox = Sandbox::new();
+    sandbox.publish([task("m1", 1)]);
+    sandbox.lines("work --agent w --capability work --drain --exec -- cat");
+    sandbox.lines("record --output c.jsonl");
+    sandbox.write("pay.json", task("pay", 40).to_string());
+    sandbox.write(
+        "agent.sh",
+        format!("'{}' publish pay.json >&2 && cat", env!("CARGO_BIN_EXE_tapebus")),
+    );
+    let ran = sandbox.run("replay c.jsonl --agent w --exec -- sh agent.sh");
+    assert!(ran.status == 1 && ran.out.contains("is being replayed"), "{}", ran.out);
+    sandbox.run("show pay").refused("pay");
+    sandbox
+        .run("replay c.jsonl --agent w --exec --env TAPEBUS_BUS=.tapebus -- sh agent.sh")
+        .succeeded();
+    assert_eq!(sandbox.json("show pay")["state"], "queued");
+}
