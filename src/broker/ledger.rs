@@ -327,9 +327,8 @@ fn retire(entry: &Entry, time: Time, archive: &mut dyn Archive) {
         .for_each(|shared| archive.put_row(RowKey::LastUsed(shared), Some(Row::LastUsed(time))));
 }
 
-/// A step counts once it is finished. Until then its handler's message stands for it.
 fn count(counts: &mut BTreeMap<Name, Counts>, entry: &Entry, change: i64) {
-    if entry.is_step() && !entry.is_finished() {
+    if !entry.is_counted() {
         return;
     }
     let counts = counts.entry(entry.route.namespace.clone()).or_default();

@@ -77,8 +77,7 @@ use self::timers::Timers;
 use self::topics::Topics;
 use self::waits::Waits;
 use crate::message::{
-    Caller, Command, Error, Failure, Filter, Paging, Reply, Result, Selection, Seq, Settings,
-    seconds,
+    Caller, Command, Error, Failure, Filter, Paging, Reply, Result, Seq, Settings, seconds,
 };
 use crate::stored::{Event, Fact, FactKey};
 
@@ -247,7 +246,7 @@ impl Broker {
             }
             Command::Show { id } => self.show(turn, caller, id),
             Command::List { select, after } => {
-                let filter = Filter { dead: *select == Selection::Dead, ..Filter::default() };
+                let filter = Filter::from(*select);
                 self.list(
                     turn,
                     caller,

@@ -24,9 +24,8 @@ struct Candidates {
     next: Option<Seq>,
 }
 
-/// As a live step does not count in `status`, it does not count here.
 fn tally(counts: &mut Counts, entry: &Entry) {
-    *counts.of(entry.state()) += u64::from(!entry.is_step() || entry.is_finished());
+    *counts.of(entry.state()) += u64::from(entry.is_counted());
 }
 
 fn passing(joined: &Joined, filter: &Filter, contents: &dyn Contents) -> Result<Option<Report>> {

@@ -305,11 +305,11 @@ impl Broker {
             limit =
                 self.records.usual(&agent.namespace, &agent.name).map_or(limit, |usual| 10 * usual);
         }
-        let step = self
-            .running_steps(entry.seq)
-            .next()
-            .map(|step| format!(", in step {}", self.ledger[step].route.target.name));
         (quiet >= limit).then(|| {
+            let step = self
+                .running_steps(entry.seq)
+                .next()
+                .map(|step| format!(", in step {}", self.ledger[step].route.target.name));
             let (seconds, step) = (quiet.as_secs(), step.unwrap_or_default());
             format!(
                 "agent {} may be hung: no progress on {} for {seconds} s{step}; last ACK {}",

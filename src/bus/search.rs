@@ -32,10 +32,7 @@ impl Bus {
 
     /// Walks all the pages of a listing.
     pub fn scan(&self, select: Selection) -> Scan {
-        self.search(
-            Filter { dead: select == Selection::Dead, ..Filter::default() },
-            Paging::default(),
-        )
+        self.search(select.into(), Paging::default())
     }
 
     /// How many messages pass a filter, by state.

@@ -52,7 +52,7 @@ impl Delivery {
     ///
     /// ```no_run
     /// # use tapebus::{Delivery, Failure, json};
-    /// # async fn fetch(url: &str, key: &str) -> Result<String, std::io::Error> { unimplemented!() }
+    /// # async fn fetch(url: &str, key: &str) -> Result<String, std::io::Error> { Ok(format!("{url} {key}")) }
     /// # async fn handle(task: Delivery, url: &str) -> Result<(), Failure> {
     /// let page: String =
     ///     task.step("fetch", json!(url), async |step| Ok(fetch(url, step.key()).await?)).await?;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::Model;
 use super::provider::{self, Provider};
-use crate::message::{Error, Result, nearest};
+use crate::message::{Error, Result, from_file, nearest};
 
 /// The name of the model for an agent that declares none.
 pub(super) const DEFAULT: &str = "default";
@@ -78,10 +78,7 @@ impl Models {
 
     /// Reads a file, as [`Models::from_toml`].
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let text = std::fs::read_to_string(path)
-            .map_err(|error| Error::io(format_args!("read {}", path.display()), error))?;
-        Self::from_toml(&text).map_err(|error| error.within(path.display()))
+        from_file(path.as_ref(), Self::from_toml)
     }
 
     /// Reads a table for each name: `model`, and if need be `url`, `key_env`, `stream` and

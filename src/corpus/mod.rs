@@ -9,8 +9,8 @@ mod values;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use file::parse_line;
 pub use file::{Reader, Writer};
+pub(crate) use file::{is_compressed, parse_line};
 pub use openai::{ChatImport, Imported, import_openai_chat};
 pub use record::{Recorded, record};
 

@@ -31,8 +31,7 @@ pub async fn record(bus: &Bus, filter: &Filter, out: &mut Writer) -> Result<Reco
         recorded: Recorded::default(),
     };
     // A case's calls may pass no filter, so only those that an index serves narrow the walk.
-    let walked = filter.indexed();
-    let mut scan = bus.search(walked, Paging::default());
+    let mut scan = bus.search(filter.indexed(), Paging::default());
     while let Some(report) = scan.next().await? {
         recorder.visit_calls_before(report.message.seq.unwrap_or_default()).await?;
         let is_taken = report.state.has_ended() && filter.matches(&report);

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use regex::{Captures, Regex};
+use regex::{Captures, Match, Regex};
 
 use super::{ContextLine, Line};
 use crate::message::{ContextChange, Error, Json, Key, Message, Result};
@@ -59,6 +59,12 @@ static STRING: LazyLock<Regex> =
 /// It is short, so that it tells secrets apart without giving one away to a search.
 fn placeholder(start: &str, secret: &str) -> String {
     format!("{start}{:04x}>", Key::of(&[secret]).group() >> 48)
+}
+
+/// A match, with the secret within it replaced.
+fn with_placeholder(start: &str, whole: Match, secret: Match) -> String {
+    let (before, rest) = whole.as_str().split_at(secret.start() - whole.start());
+    [before, &placeholder(start, secret.as_str()), &rest[secret.len()..]].concat()
 }
 
 /// Whether `recorded` is `actual` with some of it masked, by patterns that need not be known.
@@ -204,12 +210,7 @@ impl Redactor {
                     return whole.as_str().to_owned();
                 }
                 self.replaced += 1;
-                [
-                    &text[whole.start()..secret.start()],
-                    &placeholder(MASK, secret.as_str()),
-                    &text[secret.end()..whole.end()],
-                ]
-                .concat()
+                with_placeholder(MASK, whole, secret)
             };
             pattern.replace_all(&text, replace).into_owned()
         })
@@ -225,18 +226,17 @@ impl Redactor {
                 return whole.as_str().to_owned();
             }
             self.replaced += 1;
-            let text = json.as_str();
-            [
-                &text[whole.start()..secret.start()],
-                &placeholder(PLACEHOLDER, secret.as_str()),
-                &text[secret.end()..whole.end()],
-            ]
-            .concat()
+            with_placeholder(PLACEHOLDER, whole, secret)
         });
         match redacted {
             std::borrow::Cow::Borrowed(_) => json.clone(),
             std::borrow::Cow::Owned(text) => Json::from_stored(&text),
         }
+    }
+
+    /// Whether it has patterns of the user's own.
+    pub fn masks(&self) -> bool {
+        !self.own.is_empty()
     }
 
     pub fn replaced(&self) -> u64 {

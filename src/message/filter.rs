@@ -1,7 +1,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Report, Seq, State};
+use super::{Counts, Report, Selection, Seq, State};
 
 /// Which messages to take. Each part that is set narrows it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,6 +78,12 @@ impl Filter {
         !self.dead
             && (self.states.is_empty()
                 || self.states.iter().any(|state| matches!(state, State::Done | State::Cancelled)))
+    }
+}
+
+impl From<Selection> for Filter {
+    fn from(select: Selection) -> Self {
+        Self { dead: select == Selection::Dead, ..Self::default() }
     }
 }
 

@@ -31,7 +31,9 @@ pub use filter::{Counted, Filter, Paging};
 pub(crate) use ids::{Caller, Key, Name, SessionId};
 pub use ids::{LeaseId, Seq};
 pub use json::Json;
-pub(crate) use parse::{from_json, from_toml, nearest, one_or_many, or_default, present};
+pub(crate) use parse::{
+    from_file, from_json, from_toml, nearest, one_or_many, or_default, present,
+};
 pub use policy::{Bridge, Capability, Limit};
 pub use registration::{Location, Registration};
 pub use report::{

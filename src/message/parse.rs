@@ -1,6 +1,7 @@
 //! Reading users' input so that an error names the field.
 
 use std::fmt::Display;
+use std::path::Path;
 
 use serde::{Deserialize, Deserializer};
 
@@ -32,6 +33,13 @@ pub(crate) fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T>
         toml::Deserializer::parse(text).map_err(|error| located(String::new(), &error))?;
     serde_path_to_error::deserialize(document)
         .map_err(|error| located(error.path().to_string(), error.inner()))
+}
+
+/// Reads a file and parses its text. Either error names the file.
+pub(crate) fn from_file<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let text = std::fs::read_to_string(path)
+        .map_err(|error| Error::io(format_args!("read {}", path.display()), error))?;
+    parse(&text).map_err(|error| error.within(path.display()))
 }
 
 /// Words a serde error: the path first, and for an unknown name the nearest known one.

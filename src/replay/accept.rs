@@ -76,7 +76,7 @@ fn obstacle(Played { take, outcome, .. }: &Played) -> Option<String> {
         ))
     } else if let Some(fault) = outcome.as_ref().err().filter(|fault| fault.code != "failed") {
         Some(format!("the agent gave no answer: {}", fault.message))
-    } else if !policy.masks_secrets
+    } else if !policy.redactor.masks()
         && recorded.any(|exchange| Json::of(exchange).as_str().contains(MASK))
     {
         Some("it was recorded with --redact, so give the same patterns, or the secrets would be written back".into())

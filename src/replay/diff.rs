@@ -190,12 +190,9 @@ impl Comparison<'_> {
         if is_shape && !old.is_empty() && !new.is_empty() {
             // A list of any length but none will do, if each item is shaped as the recorded one nearest to it.
             let differ = |at: usize| {
-                Some(self.compare(
-                    &expected.item(old, at.min(old.len().checked_sub(1)?)),
-                    &actual.item(new, at),
-                ))
+                self.compare(&expected.item(old, at.min(old.len() - 1)), &actual.item(new, at))
             };
-            return (0..new.len()).filter_map(differ).flatten().collect();
+            return (0..new.len()).flat_map(differ).collect();
         }
         let is_unordered = [expected, actual]
             .iter()

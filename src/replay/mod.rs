@@ -1,7 +1,7 @@
 //! Replays recorded messages to a new version of an agent, and compares what it does.
 //!
 //! ```no_run
-//! # fn writer() -> tapebus::Agent { unimplemented!() }
+//! # fn writer() -> tapebus::Agent { tapebus::Agent::new("writer") }
 //! #[tokio::test]
 //! async fn the_writer_does_what_it_did() -> tapebus::Result<()> {
 //!     let replay = tapebus::replay::Replay::new("writer").corpus("tests/writer.jsonl")?;

@@ -29,7 +29,6 @@ pub(super) struct Policy {
     pub ids: Arc<Regex>,
     pub sightings: Sightings,
     pub redactor: Redactor,
-    pub masks_secrets: bool,
 }
 
 struct Rule<T> {
@@ -161,7 +160,6 @@ impl Policy {
             ids: regex("ids", &ids.join("|"))?.into(),
             sightings: Sightings::default(),
             redactor: Redactor::with(&rules.redact)?,
-            masks_secrets: !rules.redact.is_empty(),
         })
     }
 

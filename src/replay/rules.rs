@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::message::{Error, Result, from_toml, one_or_many};
+use crate::corpus::is_compressed;
+use crate::message::{Result, from_file, from_toml, one_or_many};
 
 /// What counts in a replay. The keys of a rules file are these fields' names.
 ///
@@ -70,19 +71,12 @@ impl Rules {
 
     /// Reads a rules file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let text = std::fs::read_to_string(path)
-            .map_err(|error| Error::io(format_args!("read {}", path.display()), error))?;
-        Self::from_toml(&text).map_err(|error| error.within(path.display()))
+        from_file(path.as_ref(), Self::from_toml)
     }
 
     /// Where a corpus's own rules are: `NAME.rules.toml` for `NAME.jsonl` or `NAME.jsonl.zst`.
     pub fn path_beside(corpus: &Path) -> PathBuf {
-        let plain = if corpus.extension().is_some_and(|extension| extension == "zst") {
-            &corpus.with_extension("")
-        } else {
-            corpus
-        };
+        let plain = if is_compressed(corpus) { &corpus.with_extension("") } else { corpus };
         plain.with_extension("rules.toml")
     }
 

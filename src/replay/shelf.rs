@@ -251,7 +251,7 @@ struct Loading<'a> {
     trace_from: Option<String>,
 }
 
-fn trace_of(message: &Message) -> &String {
+pub(super) fn trace_of(message: &Message) -> &String {
     message.trace_id.as_ref().unwrap_or(&message.id)
 }
 

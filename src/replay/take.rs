@@ -11,7 +11,7 @@ use super::diff::{Comparison, Difference, Judgements, Side};
 use super::place::{Place, opened};
 use super::policy::{Marks, Policy};
 use super::renaming::{Renaming, places};
-use super::shelf::Case;
+use super::shelf::{Case, trace_of};
 use crate::corpus::Exchange;
 use crate::message::{Fault, Json, Key, Message, Result};
 
@@ -422,11 +422,8 @@ impl Take {
 /// before any call of the agent does, or if both runs have it.
 fn renaming(case: &Arc<Case>, outputs: Vec<Json>) -> Renaming {
     let case = case.clone();
-    let (policy, trace) =
-        (&case.shelf.policy, case.exchange.message.trace_id.as_deref().unwrap_or(case.id()));
-    let (pattern, sightings, trace) =
-        (policy.ids.clone(), policy.sightings.clone(), Key::of(&[trace]));
-    Renaming::new(pattern, sightings, trace, move || {
+    let (policy, trace) = (&case.shelf.policy, Key::of(&[trace_of(&case.exchange.message)]));
+    Renaming::new(policy.ids.clone(), policy.sightings.clone(), trace, move || {
         let ids = |json: &Json| {
             places(&case.shelf.policy.ids, json)
                 .into_iter()

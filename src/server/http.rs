@@ -297,7 +297,7 @@ impl App {
             .await?;
         let (pinned, bytes) = (first.artifact, first.data.0);
         let headers = [
-            (header::CONTENT_TYPE, "application/octet-stream".into()),
+            (header::CONTENT_TYPE, Action::GetArtifact.media().into()),
             (header::CONTENT_LENGTH, pinned.bytes.unwrap_or_default().to_string()),
         ];
         let rest = stream::iter(1..first.parts).then(move |number| {

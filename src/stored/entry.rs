@@ -240,6 +240,11 @@ impl Entry {
         self.has(Term::IsStep)
     }
 
+    /// A step counts once it is finished. Until then its handler's message stands for it.
+    pub fn is_counted(&self) -> bool {
+        !self.is_step() || self.is_finished()
+    }
+
     /// The groups that history finds it under: its oldest ancestor's, its scope's, and that of a
     /// trace that it starts. Two groups may share a number, so a reader checks what it finds.
     pub fn groups(&self) -> impl Iterator<Item = u64> + use<> {
