@@ -25,6 +25,7 @@ const SECOND_OF_TASKS: Load = Load {
     duration: Duration::from_secs(1),
     bytes: 1024,
     random_ids: true,
+    per_second: None,
 };
 
 #[tokio::main(flavor = "current_thread")]

@@ -23,6 +23,9 @@ impl Broker {
                 None => {}
             }
         }
+        if deliveries > 0 {
+            self.parcels.rotate();
+        }
         Ok(deliveries > 0)
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::{Archive, Walk};
-use crate::message::{Ack, AttemptOutcome, Counts, Key, Name, Seq, Time};
+use crate::message::{Ack, AttemptOutcome, Counts, Key, Name, Seq, SeqMap, State, Time};
 use crate::stored::{
     Attempt, Body, Ending, Entry, Event, Fact, FactKey, Finished, Phase, Route, Row, RowKey,
     Shared, Term, Totals,
@@ -18,7 +18,7 @@ const ATTEMPTS_KEPT: usize = 100;
 /// Only [`Ledger::apply`] changes it, whether the bus is serving or recovering.
 #[derive(Default)]
 pub(crate) struct Ledger {
-    live: BTreeMap<Seq, Box<Entry>>,
+    live: SeqMap<Box<Entry>>,
     ids: HashMap<Key, Seq>,
     /// Each with the address of the frame body that noted it.
     facts: BTreeMap<FactKey, (Fact, u64)>,
@@ -46,7 +46,7 @@ impl Ledger {
 
     pub fn insert(&mut self, mut entry: Box<Entry>) {
         entry.route = self.share(entry.route);
-        count(&mut self.counts, &entry, 1);
+        recount(&mut self.counts, &entry, None, counted_as(&entry));
         self.ids.insert(entry.id, entry.seq);
         self.live.insert(entry.seq, entry);
     }
@@ -55,7 +55,8 @@ impl Ledger {
     pub fn take_changes(&mut self) -> impl Iterator<Item = (Seq, Option<&Entry>)> {
         let first_new = std::mem::replace(&mut self.checkpointed, self.totals.last_seq).next();
         let changed = std::mem::take(&mut self.changed).into_iter().map(|seq| (seq, self.get(seq)));
-        changed.chain(self.live.range(first_new..).map(|(seq, entry)| (*seq, Some(&**entry))))
+        changed
+            .chain(self.live.range(first_new..=Seq::MAX).map(|(seq, entry)| (seq, Some(&**entry))))
     }
 
     pub fn totals(&self) -> Totals {
@@ -78,11 +79,11 @@ impl Ledger {
 
     /// How many messages are unfinished or dead.
     pub fn live_count(&self) -> u64 {
-        self.live.len() as u64
+        self.live.len()
     }
 
     pub fn get(&self, seq: Seq) -> Option<&Entry> {
-        self.live.get(&seq).map(|entry| &**entry)
+        self.live.get(seq).map(|entry| &**entry)
     }
 
     pub fn by_id(&self, id: Key) -> Option<&Entry> {
@@ -90,7 +91,7 @@ impl Ledger {
     }
 
     pub fn after(&self, seq: Seq) -> impl Iterator<Item = &Entry> {
-        self.live.range(seq.next()..).map(|(_, entry)| &**entry)
+        self.along(Walk::After(seq))
     }
 
     pub fn along(&self, walk: Walk) -> impl Iterator<Item = &Entry> {
@@ -184,7 +185,7 @@ impl Ledger {
             Event::Ended { seq, how, outcome } => {
                 let Some(mut entry) = self.remove(seq) else { return };
                 entry.phase = Phase::Ended { how, at: time, outcome };
-                count(&mut self.counts, &entry, 1);
+                recount(&mut self.counts, &entry, None, counted_as(&entry));
                 retire(&entry, time, archive);
             }
             Event::Redriven { seq, turn } => {
@@ -274,10 +275,10 @@ impl Ledger {
     }
 
     fn update(&mut self, seq: Seq, change: impl FnOnce(&mut Entry)) {
-        let Some(entry) = self.live.get_mut(&seq) else { return };
-        count(&mut self.counts, entry, -1);
+        let Some(entry) = self.live.get_mut(seq) else { return };
+        let before = counted_as(entry);
         change(entry);
-        count(&mut self.counts, entry, 1);
+        recount(&mut self.counts, entry, before, counted_as(entry));
         self.touch(seq);
     }
 
@@ -286,8 +287,8 @@ impl Ledger {
     }
 
     fn remove(&mut self, seq: Seq) -> Option<Box<Entry>> {
-        let entry = self.live.remove(&seq)?;
-        count(&mut self.counts, &entry, -1);
+        let entry = self.live.remove(seq)?;
+        recount(&mut self.counts, &entry, counted_as(&entry), None);
         self.ids.remove(&entry.id);
         self.touch(seq);
         Some(entry)
@@ -327,13 +328,25 @@ fn retire(entry: &Entry, time: Time, archive: &mut dyn Archive) {
         .for_each(|shared| archive.put_row(RowKey::LastUsed(shared), Some(Row::LastUsed(time))));
 }
 
-fn count(counts: &mut BTreeMap<Name, Counts>, entry: &Entry, change: i64) {
-    if !entry.is_counted() {
+fn counted_as(entry: &Entry) -> Option<State> {
+    entry.is_counted().then(|| entry.state())
+}
+
+fn recount(
+    counts: &mut BTreeMap<Name, Counts>,
+    entry: &Entry,
+    from: Option<State>,
+    to: Option<State>,
+) {
+    if from == to {
         return;
     }
-    let counts = counts.entry(entry.route.namespace.clone()).or_default();
-    let counter = counts.of(entry.state());
-    *counter = counter.strict_add_signed(change);
+    let counts = match counts.get_mut(&entry.route.namespace) {
+        Some(counts) => counts,
+        None => counts.entry(entry.route.namespace.clone()).or_default(),
+    };
+    from.into_iter().for_each(|state| *counts.of(state) = counts.of(state).strict_sub(1));
+    to.into_iter().for_each(|state| *counts.of(state) += 1);
 }
 
 fn ending_counter(counts: &mut Counts, how: Ending) -> &mut u64 {

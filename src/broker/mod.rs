@@ -53,7 +53,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem::take;
 use std::sync::Arc;
 
-use bytes::BytesMut;
 use foldhash::HashMap;
 
 pub(crate) use ledger::Ledger;
@@ -79,7 +78,7 @@ use self::waits::Waits;
 use crate::message::{
     Caller, Command, Error, Failure, Filter, Paging, Reply, Result, Seq, Settings, seconds,
 };
-use crate::stored::{Event, Fact, FactKey};
+use crate::stored::{Event, Fact, FactKey, Parcels};
 
 pub(crate) struct Broker {
     settings: Arc<Settings>,
@@ -102,8 +101,7 @@ pub(crate) struct Broker {
     topics: Topics,
     chunks: Chunks,
     random: fastrand::Rng,
-    /// Deliveries are cut from this, so that each needs no allocation of its own.
-    parcels: BytesMut,
+    parcels: Parcels,
 }
 
 impl Broker {
@@ -130,7 +128,7 @@ impl Broker {
             topics: Topics::default(),
             chunks: Chunks::default(),
             random: fastrand::Rng::with_seed(seed),
-            parcels: BytesMut::new(),
+            parcels: Parcels::default(),
         }
     }
 

@@ -170,7 +170,7 @@ mod remote {
     use super::{Arc, Bus, Result, Settings, Transport};
     use crate::bus::expect_reply;
     use crate::client::{Client, Endpoint};
-    use crate::message::{Command, Error};
+    use crate::message::Error;
 
     pub async fn by_url(url: &str, token: Option<String>) -> Result<Bus> {
         let token =
@@ -203,7 +203,7 @@ mod remote {
     }
 
     async fn settings_of(client: &Client) -> Result<Arc<Settings>> {
-        expect_reply!(client.send(Command::Settings {}).await.await, Settings).map(Arc::from)
+        expect_reply!(client.settings().await, Settings).map(Arc::from)
     }
 }
 

@@ -23,7 +23,7 @@ use crate::message::{
 pub struct Delivery(pub(super) Arc<Attempt>);
 
 pub(super) struct Attempt {
-    bus: Bus,
+    pub bus: Arc<Bus>,
     lease: LeaseId,
     number: u32,
     message: Message,
@@ -36,7 +36,7 @@ pub(super) struct Attempt {
 
 impl Delivery {
     pub(super) fn new(
-        bus: Bus,
+        bus: Arc<Bus>,
         lease: LeaseId,
         number: u32,
         message: Message,
@@ -178,7 +178,9 @@ impl Delivery {
     /// Stores the result, follow-up messages and context change, together or not at all. Repeating
     /// it succeeds.
     pub async fn complete(&self, completion: impl Into<Completion>) -> Result<()> {
-        expect_reply!(self.call(Command::complete(self.lease(), completion.into())).await, Done)
+        let mut command = Command::complete(self.lease(), completion.into());
+        self.prepare(&mut command)?;
+        expect_reply!(self.bus().submit(command).await.await, Done)
     }
 
     /// Ends the attempt as failed.

@@ -1,4 +1,5 @@
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -12,7 +13,7 @@ use crate::message::{Command, Error, Json, LeaseId, Location, Registration, Resu
 /// Dropping it is a clean shutdown: what the agent holds goes back at no attempt's cost. Most
 /// programs want the [`Agent`](crate::Agent) harness, which is built on this.
 pub struct Inbox {
-    bus: Bus,
+    bus: Arc<Bus>,
     pushes: mpsc::UnboundedReceiver<Push>,
     /// Whether it is only a connection to an agent that may come back for its leases.
     is_connection: bool,
@@ -37,7 +38,7 @@ impl Bus {
     /// Brings an agent online.
     pub async fn connect(&self, registration: Registration) -> Result<Inbox> {
         let (transport, pushes) = self.transport.for_agent(&registration).await?;
-        let bus = Self { transport, ..self.clone() };
+        let bus = Arc::new(Self { transport, ..self.clone() });
         let inbox = Inbox {
             bus,
             pushes,

@@ -70,11 +70,15 @@ pub(crate) use expect_reply;
 
 impl Bus {
     /// Stores a message. A known id stores nothing, and returns that message's state and result.
-    pub async fn publish(&self, message: Message) -> Result<Receipt> {
-        expect_reply!(
-            self.call(Command::Publish { message: Box::new(message), lease: None }).await,
-            Receipt
-        )
+    pub fn publish(&self, message: Message) -> impl Future<Output = Result<Receipt>> {
+        // A message is large, and an `async fn` would keep room for it in every caller's task.
+        let message = Box::new(message);
+        async move {
+            expect_reply!(
+                self.submit(Command::Publish { message, lease: None }).await.await,
+                Receipt
+            )
+        }
     }
 
     /// Stores messages in order under one sync, up to the first that is refused.
@@ -257,19 +261,25 @@ impl Bus {
     /// Queues a command, and returns its answer to come. Commands take effect in the order that
     /// they are queued, so this is how to pipeline them.
     pub async fn submit(&self, mut command: Command) -> PendingReply {
-        for message in command.outgoing().iter_mut().filter(|message| message.id.is_empty()) {
-            message.id = fresh_id();
+        if let Some(answer) = self.prepare(&mut command) {
+            return answer;
         }
-        let _sending: Vec<_> = command
-            .outgoing()
-            .iter()
-            .map(spans::sending)
-            .filter(|span| !span.is_disabled())
-            .collect();
-        match self.intercept(&mut command) {
-            Some(answer) => answer,
-            None => self.transport.send(command).await,
+        // Heartbeats and control wait behind nothing.
+        if !command.is_urgent() {
+            self.transport.reserve().await;
         }
+        self.transport.send(command)
+    }
+
+    /// Returns the answer, if the command is to go no further.
+    fn prepare(&self, command: &mut Command) -> Option<PendingReply> {
+        for message in command.outgoing() {
+            if message.id.is_empty() {
+                message.id = fresh_id();
+            }
+            drop(spans::sending(message));
+        }
+        self.intercept(command)
     }
 
     fn tell(&self, mut command: Command) {

@@ -117,7 +117,7 @@ impl Delivery {
             let Some(lease) = lease else { return Ok(Begun::Stored(result.unwrap_or_default())) };
             let parent = beginning.parent.clone();
             Ok(Begun::Run(Delivery::new(
-                parent.bus().clone(),
+                parent.0.bus.clone(),
                 lease,
                 parent.attempt(),
                 message,

@@ -26,18 +26,25 @@ pub(crate) struct Embedded {
 }
 
 impl Transport {
-    pub async fn send(&self, command: Command) -> PendingReply {
+    /// Waits until a command that is not urgent can be sent.
+    pub async fn reserve(&self) {
+        match self {
+            Self::Embedded(embedded) => embedded.link.reserve().await,
+            #[cfg(feature = "client")]
+            Self::Remote(client) => client.reserve().await,
+        }
+    }
+
+    pub fn send(&self, command: Command) -> PendingReply {
         match self {
             Self::Embedded(embedded)
                 if matches!(command, Command::Verify {} | Command::Backup { .. }) =>
             {
-                embedded.clone().read_directory(command).await
+                embedded.clone().read_directory(command)
             }
-            Self::Embedded(Embedded { link, caller, .. }) => {
-                link.send(caller.clone(), command).await
-            }
+            Self::Embedded(Embedded { link, caller, .. }) => link.send(caller.clone(), command),
             #[cfg(feature = "client")]
-            Self::Remote(client) => client.send(command).await,
+            Self::Remote(client) => client.send(command),
         }
     }
 
@@ -122,8 +129,8 @@ impl Embedded {
 
     /// The engine says whether the caller may, and how far the log is synced. The reading itself may
     /// take minutes, so it has a thread of its own.
-    async fn read_directory(self, command: Command) -> PendingReply {
-        let head = self.link.send(self.caller.clone(), Command::Events { after: None }).await;
+    fn read_directory(self, command: Command) -> PendingReply {
+        let head = self.link.send(self.caller.clone(), Command::Events { after: None });
         let (responder, answer) = crate::engine::Responder::new();
         tokio::spawn(async move {
             let read = move |head: Reply| match (command, head) {

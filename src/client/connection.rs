@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, SinkExt, StreamExt};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use serde_json::value::RawValue;
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, interval, sleep_until, timeout};
 use tokio_tungstenite::tungstenite::Message as Packet;
 
 use super::endpoint::Endpoint;
-use super::packets::{Socket, queue};
+use super::packets::{Socket, lines, queue};
 use crate::broker::Push;
 use crate::engine::{Mailbox, Responder};
-use crate::message::{Command, Error, FromBus, Json, LeaseId, Registration, Reply, Result};
+use crate::message::{Command, Error, FromBus, LeaseId, Registration, Reply, Result};
 use crate::stored::Parcel;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -30,8 +31,17 @@ const REGISTERING: u64 = 0;
     reason = "nearly all are calls, and a box would cost each one"
 )]
 pub(super) enum Input {
-    Call(Command, Option<Responder>, Option<OwnedSemaphorePermit>),
+    Call(Command, Option<Responder>, Option<Place>),
     Close(oneshot::Sender<()>),
+}
+
+/// One of the calls that may be unanswered at once.
+pub(super) struct Place(pub Arc<Semaphore>);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.add_permits(1);
+    }
 }
 
 pub(super) struct Connection {
@@ -53,12 +63,12 @@ pub(super) struct Connection {
 
 struct Call {
     line: String,
-    read: fn(Json) -> Result<Reply>,
+    read: fn(&str) -> Result<Reply>,
     responder: Responder,
     is_repeatable: bool,
     was_sent: bool,
     effect: Effect,
-    _place: Option<OwnedSemaphorePermit>,
+    _place: Option<Place>,
 }
 
 /// What a call's answer means for the connection itself.
@@ -199,7 +209,7 @@ impl Connection {
                     let mut next = Some(packet);
                     while let Some(packet) = next {
                         match packet {
-                            Some(Ok(Packet::Text(text))) => text.lines().try_for_each(|line| self.hear(line))?,
+                            Some(Ok(Packet::Text(text))) => lines(&text).try_for_each(|line| self.hear(&text[line]))?,
                             Some(Ok(Packet::Close(_)) | Err(_)) | None => return Ok(()),
                             Some(Ok(_)) => {}
                         }
@@ -235,7 +245,7 @@ impl Connection {
     }
 
     fn accept(&mut self, input: Input) {
-        let (command, responder, place) = match input {
+        let (mut command, responder, place) = match input {
             Input::Call(command, responder, place) => (command, responder, place),
             Input::Close(closer) => return (self.closer, self.is_closing) = (Some(closer), true),
         };
@@ -292,7 +302,7 @@ impl Connection {
             FromBus { op: "reply", r#ref: Some(reference), result, error, .. } => {
                 if let Some(call) = self.unanswered.remove(&reference) {
                     let answer = error.map_or_else(
-                        || (call.read)(result.unwrap_or_default()),
+                        || (call.read)(result.unwrap_or(RawValue::NULL).get()),
                         |error| Err(error.into()),
                     );
                     match (call.effect, &answer) {

@@ -12,6 +12,7 @@ use tokio_tungstenite::tungstenite::http::{Uri, header};
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{self, http};
 
+use super::packets::READ_BYTES;
 use super::packets::Socket;
 use crate::message::{Error, Refusal, Result, Settings};
 
@@ -100,7 +101,7 @@ impl Endpoint {
             .insert(header::AUTHORIZATION, authorization.map_err(|_| Error::Unauthorized)?);
         // What the server sends is bounded by its own limits, which we do not know yet.
         let config = WebSocketConfig::default()
-            .read_buffer_size(32 << 10)
+            .read_buffer_size(READ_BYTES)
             .max_message_size(None)
             .max_frame_size(None);
         match tokio::time::timeout(

@@ -9,14 +9,14 @@ mod pipes;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 
 pub(crate) use endpoint::{Endpoint, SERVER_FILE, ServerFile, cryptography};
 
-use self::connection::{Connection, Input};
+use self::connection::{Connection, Input, Place};
 use crate::broker::Push;
 use crate::engine::{Mailbox, PendingReply, Responder};
-use crate::message::{Command, Error, Result};
+use crate::message::{Command, Error, Reply, Result};
 
 /// The most calls that are unanswered at once. Past that, a slow server slows callers.
 pub(crate) const CALLS_IN_FLIGHT: usize = 16_384;
@@ -111,10 +111,13 @@ impl Client {
         }
     }
 
-    pub async fn send(&self, command: Command) -> PendingReply {
-        // As on the bus itself, heartbeats and control wait behind nothing.
-        let place =
-            if command.is_urgent() { None } else { self.room.clone().acquire_owned().await.ok() };
+    /// Waits for a place, which [`Client::send`] then takes. An urgent command needs none.
+    pub async fn reserve(&self) {
+        self.room.acquire().await.into_iter().for_each(SemaphorePermit::forget);
+    }
+
+    pub fn send(&self, command: Command) -> PendingReply {
+        let place = (!command.is_urgent()).then(|| Place(self.room.clone()));
         let (responder, answer) = Responder::new();
         if let Err(mpsc::error::SendError(Input::Call(_, Some(responder), _))) =
             self.inputs.send(Input::Call(command, Some(responder), place))
@@ -122,6 +125,11 @@ impl Client {
             responder.send(Err(self.ended.lock().clone().unwrap_or(Error::Closed)));
         }
         answer
+    }
+
+    pub async fn settings(&self) -> Result<Reply> {
+        self.reserve().await;
+        self.send(Command::Settings {}).await
     }
 
     pub fn tell(&self, command: Command) {
@@ -132,7 +140,7 @@ impl Client {
     pub async fn close(&self) {
         if self.session_agent().is_some() {
             // Once this is answered, all that went before it has been sent.
-            return drop(self.send(Command::Settings {}).await.await);
+            return drop(self.settings().await);
         }
         let (report, closed) = oneshot::channel();
         let _ = self.inputs.send(Input::Close(report));

@@ -1,16 +1,16 @@
 //! The one seam for all file access, so that a simulated power cut covers the log and the index.
 
+mod blocks;
 mod os;
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub(crate) use blocks::{BLOCK_BYTES, Blocks};
 pub(crate) use os::OsDisk;
 
 use crate::message::Result;
-
-pub(crate) const BLOCK_BYTES: u64 = 4096;
 
 /// A bus directory. Paths are relative to it, and `""` is the directory itself.
 ///
@@ -36,13 +36,14 @@ pub(crate) trait Disk: Send + Sync {
 pub(crate) trait File: Send + Sync {
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
     fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
-    /// Writes whole, aligned blocks that will not be read soon, past the page cache where it can.
+    /// Writes [`Blocks`] that will not be read soon, past the page cache where it can.
     fn write_blocks_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         self.write_all_at(bytes, offset)
     }
     fn size(&self) -> io::Result<u64>;
-    /// Growing claims the space at once, so that a later write does not meet a full disk.
-    fn resize(&self, size: u64) -> io::Result<()>;
+    /// Growing claims the space at once, so that a later write does not meet a full disk. False if
+    /// the file system cannot do that, and has left a hole.
+    fn resize(&self, size: u64) -> io::Result<bool>;
     fn sync(&self) -> io::Result<()>;
 }
 

@@ -1,14 +1,11 @@
-use std::cell::RefCell;
 use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use super::{BLOCK_BYTES, Disk, File, if_present};
+use super::{Disk, File, if_present};
 use crate::message::{Error, Result};
-
-const STAGING_BYTES: usize = 1 << 20;
 
 /// A real directory. All that it creates is private to its owner.
 pub(crate) struct OsDisk {
@@ -147,36 +144,23 @@ impl File for OsFile {
 
     /// Filling the page cache with a log that is rarely read again costs more than the write does.
     fn write_blocks_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        thread_local!(static STAGING: RefCell<Vec<u8>> = RefCell::new(vec![0; STAGING_BYTES + BLOCK_BYTES as usize]));
-        let Some(direct) = self.direct.get_or_init(|| self.open_direct()) else {
-            return self.write_all_at(bytes, offset);
-        };
-        // Direct writes need aligned memory.
-        STAGING.with_borrow_mut(|staging| {
-            let aligned = staging.as_ptr().align_offset(BLOCK_BYTES as usize);
-            bytes.chunks(STAGING_BYTES).zip((offset..).step_by(STAGING_BYTES)).try_for_each(
-                |(chunk, offset)| {
-                    let staged = &mut staging[aligned..][..chunk.len()];
-                    staged.copy_from_slice(chunk);
-                    direct.write_all_at(staged, offset)
-                },
-            )
-        })
+        let direct = self.direct.get_or_init(|| self.open_direct());
+        direct.as_ref().unwrap_or(&self.file).write_all_at(bytes, offset)
     }
 
     fn size(&self) -> io::Result<u64> {
         Ok(self.file.metadata()?.len())
     }
 
-    fn resize(&self, size: u64) -> io::Result<()> {
+    fn resize(&self, size: u64) -> io::Result<bool> {
         use rustix::fs::{FallocateFlags, fallocate};
         let before = self.size()?;
         if size <= before {
-            return self.file.set_len(size);
+            return self.file.set_len(size).map(|()| true);
         }
         match fallocate(&self.file, FallocateFlags::empty(), before, size - before) {
-            Ok(()) => Ok(()),
-            Err(rustix::io::Errno::OPNOTSUPP) => self.file.set_len(size),
+            Ok(()) => Ok(true),
+            Err(rustix::io::Errno::OPNOTSUPP) => self.file.set_len(size).map(|()| false),
             Err(error) => {
                 // A failed allocation may keep what it got, which is the last of the disk.
                 self.file.set_len(before)?;

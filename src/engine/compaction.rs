@@ -18,7 +18,7 @@ use crate::stored::{Event, Totals};
 const SLICE_BYTES: u64 = 4 << 20;
 /// One turn does at most this much, so that commands are not kept waiting, and on top of that a
 /// multiple of what they added since the last, so that compaction always gains on them.
-const ORIGINS_PER_TURN: u64 = 256;
+const ORIGINS_PER_TURN: u64 = 32;
 const BYTES_PER_TURN: u64 = 256 << 10;
 const GAIN: u64 = 3;
 const RETRY: Duration = Duration::from_secs(1);

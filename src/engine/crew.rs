@@ -11,13 +11,14 @@ pub(crate) type Job = Box<dyn FnOnce() + Send>;
 /// The jobs of one lane run one at a time, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Lane {
+    Log,
     Segments,
     Index,
     Reads,
 }
 
 impl Lane {
-    pub const ALL: [Self; 3] = [Self::Segments, Self::Index, Self::Reads];
+    pub const ALL: [Self; 4] = [Self::Log, Self::Segments, Self::Index, Self::Reads];
 }
 
 pub(crate) trait Crew: Send + Sync {

@@ -1,13 +1,15 @@
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot, watch};
 
 use super::clock::SystemClock;
 use super::crew::Threads;
+use super::pacing::{GATHERING, Pacing};
+use super::queue::Queue;
 use super::{Call, Engine, Machine, Mailbox, PendingReply, Responder};
 use crate::disk::Disk;
 use crate::message::{Caller, Command, Error, Result, SessionId, Settings};
@@ -15,16 +17,23 @@ use crate::message::{Caller, Command, Error, Result, SessionId, Settings};
 /// The most commands that wait for the engine. Past that, a slow disk slows callers.
 const QUEUE_LENGTH: usize = 8192;
 
+/// The engine takes a turn after this many, so that the disk has work while it decides the rest.
+const CALLS_PER_TURN: usize = 64;
+
 /// An engine on a thread of its own. Dropping the link closes the engine.
 pub(crate) struct Link {
-    inputs: Sender<Input>,
-    /// Heartbeats and control, which no amount of traffic delays.
-    urgent: Sender<Call>,
-    room: Arc<Semaphore>,
+    inputs: Arc<Inputs>,
     last_session: AtomicU64,
     thread: Option<JoinHandle<()>>,
     /// Changes whenever a token is revoked, and closes when the engine stops.
     pub revocations: watch::Receiver<()>,
+}
+
+struct Inputs {
+    queue: Queue<Input>,
+    /// Heartbeats and control, which no amount of traffic delays.
+    urgent: Queue<Call>,
+    room: Semaphore,
 }
 
 #[expect(
@@ -32,25 +41,25 @@ pub(crate) struct Link {
     reason = "nearly all are calls, and a box would cost each one"
 )]
 enum Input {
-    /// The flag says whether the call took a place in the queue.
-    Call(Call, bool),
+    /// One that has a responder took a place in the queue.
+    Call(Call),
     Attach(SessionId, Mailbox),
-    Wake,
     Close(Option<oneshot::Sender<Result<()>>>),
 }
 
 impl Link {
     pub async fn open(disk: Arc<dyn Disk>, settings: Arc<Settings>) -> Result<Self> {
-        let ((inputs, queue), (urgent, urgent_queue)) = (mpsc::channel(), mpsc::channel());
-        let (room, waker) = (Arc::new(Semaphore::new(QUEUE_LENGTH)), inputs.clone());
+        let room = Semaphore::new(QUEUE_LENGTH);
+        let inputs = Arc::new(Inputs { queue: Queue::new(), urgent: Queue::new(), room });
+        let waker = inputs.clone();
         let machine = Machine {
             disk,
             clock: Arc::new(SystemClock(Instant::now())),
-            crew: Arc::new(Threads::spawn(move || drop(waker.send(Input::Wake)))?),
+            crew: Arc::new(Threads::spawn(move || waker.queue.wake())?),
             seed: uuid::Uuid::now_v7().as_u64_pair().1,
         };
         let (report, opened) = oneshot::channel();
-        let serving = Serving { queue, urgent: urgent_queue, room: room.clone() };
+        let serving = Serving(inputs.clone());
         let run = move || match Engine::open(machine, settings) {
             Ok(engine) => {
                 let _ = report.send(Ok(engine.revocations()));
@@ -62,8 +71,6 @@ impl Link {
         let thread = Some(thread.map_err(|error| Error::io("start a thread", error))?);
         let mut link = Self {
             inputs,
-            urgent,
-            room,
             last_session: AtomicU64::new(0),
             thread,
             revocations: watch::channel(()).1,
@@ -72,17 +79,20 @@ impl Link {
         Ok(link)
     }
 
+    /// Waits for a place in the queue, which [`Link::send`] then takes. An urgent command needs none.
+    pub async fn reserve(&self) {
+        self.inputs.room.acquire().await.into_iter().for_each(SemaphorePermit::forget);
+    }
+
     /// Queues a command. Those that are not urgent are decided in the order that they are queued.
-    pub async fn send(&self, caller: Arc<Caller>, command: Command) -> PendingReply {
+    pub fn send(&self, caller: Arc<Caller>, command: Command) -> PendingReply {
         let (responder, answer) = Responder::new();
-        if command.is_urgent() {
-            let _ = self.urgent.send(Call { caller, command, responder: Some(responder) });
-            let _ = self.inputs.send(Input::Wake);
-        } else if let Ok(place) = self.room.acquire().await {
-            place.forget();
-            let _ = self
-                .inputs
-                .send(Input::Call(Call { caller, command, responder: Some(responder) }, true));
+        let call = Call { caller, command, responder: Some(responder) };
+        if call.command.is_urgent() {
+            self.inputs.urgent.push(call);
+            self.inputs.queue.wake();
+        } else {
+            self.inputs.queue.push(Input::Call(call));
         }
         answer
     }
@@ -90,18 +100,18 @@ impl Link {
     /// Queues a command whose answer nobody wants. It never waits, so it is only for commands
     /// whose number leases and sessions already bound.
     pub fn tell(&self, caller: Arc<Caller>, command: Command) {
-        let _ = self.inputs.send(Input::Call(Call { caller, command, responder: None }, false));
+        self.inputs.queue.push(Input::Call(Call { caller, command, responder: None }));
     }
 
     pub fn attach(&self, mailbox: Mailbox) -> SessionId {
         let session = SessionId(self.last_session.fetch_add(1, Ordering::Relaxed));
-        let _ = self.inputs.send(Input::Attach(session, mailbox));
+        self.inputs.queue.push(Input::Attach(session, mailbox));
         session
     }
 
     pub async fn close(&self) -> Result<()> {
         let (report, closed) = oneshot::channel();
-        let _ = self.inputs.send(Input::Close(Some(report)));
+        self.inputs.queue.push(Input::Close(Some(report)));
         closed.await.unwrap_or(Ok(()))
     }
 }
@@ -109,51 +119,60 @@ impl Link {
 impl Drop for Link {
     /// Waits for the engine, so that the directory can be opened again at once.
     fn drop(&mut self) {
-        let _ = self.inputs.send(Input::Close(None));
+        self.inputs.queue.push(Input::Close(None));
         self.thread.take().map(JoinHandle::join);
     }
 }
 
-struct Serving {
-    queue: Receiver<Input>,
-    urgent: Receiver<Call>,
-    room: Arc<Semaphore>,
-}
+struct Serving(Arc<Inputs>);
 
 impl Serving {
     fn run(self, mut engine: Engine) {
+        let Inputs { queue, urgent, room } = &*self.0;
+        let (mut inputs, mut urgent_calls) = (VecDeque::new(), VecDeque::new());
+        let mut pacing = Pacing::default();
         loop {
-            let mut next = match engine.turn() {
-                Some(sleep) => self.queue.recv_timeout(sleep),
-                None => self.queue.recv().map_err(RecvTimeoutError::from),
+            let sleep = engine.turn(pacing.pace());
+            if inputs.is_empty() {
+                let expected = pacing.expected(|| queue.len()).max(1);
+                let gathering = (expected > 1).then_some(GATHERING);
+                queue.take(&mut inputs, expected, sleep.into_iter().chain(gathering).min());
+                pacing.note(expected, inputs.len());
             }
-            .ok();
             let mut places = 0;
-            while let Some(input) = next {
-                match input {
-                    Input::Call(call, took_place) => {
-                        places += usize::from(took_place);
-                        engine.submit(call);
-                    }
-                    Input::Attach(session, mailbox) => engine.attach(session, mailbox),
-                    Input::Wake => {}
-                    Input::Close(report) => {
-                        let closed = engine.close();
-                        report.map(|report| report.send(closed));
-                        return;
-                    }
+            let calls = std::iter::from_fn(|| match inputs.pop_front()? {
+                Input::Call(call) => {
+                    places += usize::from(call.responder.is_some());
+                    Some(call)
                 }
-                next = if engine.group_is_full() { None } else { self.queue.try_recv().ok() };
+                other => {
+                    inputs.push_front(other);
+                    None
+                }
+            });
+            engine.submit(calls.take(CALLS_PER_TURN));
+            room.add_permits(places);
+
+            match inputs.pop_front() {
+                Some(Input::Attach(session, mailbox)) => engine.attach(session, mailbox),
+                Some(Input::Close(report)) => {
+                    let closed = engine.close();
+                    report.map(|report| report.send(closed));
+                    return;
+                }
+                Some(call) => inputs.push_front(call),
+                None => {}
             }
-            self.urgent.try_iter().take(QUEUE_LENGTH).for_each(|call| engine.submit(call));
-            self.room.add_permits(places);
+            urgent.take(&mut urgent_calls, 0, None);
+            urgent_calls.drain(..).for_each(|call| engine.submit([call].into_iter()));
         }
     }
 }
 
 impl Drop for Serving {
-    /// Frees callers who wait for a place, even if the engine panicked.
+    /// Frees callers who wait, even if the engine panicked.
     fn drop(&mut self) {
-        self.room.close();
+        self.0.room.close();
+        drop((self.0.queue.close(), self.0.urgent.close()));
     }
 }

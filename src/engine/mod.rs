@@ -4,10 +4,13 @@
 //! simulator runs the very code that [`Link`] runs on a thread.
 
 mod clock;
+mod commit;
 mod compaction;
 mod crew;
 mod link;
 mod outbox;
+mod pacing;
+mod queue;
 mod recover;
 mod responder;
 mod space;
@@ -20,6 +23,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 pub(crate) use clock::Clock;
+pub(crate) use commit::Pace;
 pub(crate) use crew::{Crew, Job, Lane};
 pub(crate) use link::Link;
 pub(crate) use outbox::Mailbox;
@@ -29,6 +33,7 @@ pub(crate) use responder::Responder;
 pub(crate) use storage::index_error;
 
 use self::clock::BusClock;
+use self::commit::Commits;
 use self::compaction::Compaction;
 use self::outbox::Outbox;
 use self::space::{Space, Tier};
@@ -36,16 +41,12 @@ use self::storage::Storage;
 use crate::broker::{Answer, Broker, Turn};
 use crate::disk::Disk;
 use crate::log::FIRST_ADDRESS;
-use crate::message::{Caller, Command, Error, Now, Reply, Result, SessionId, Settings, Time};
+use crate::message::{Caller, Command, Error, Now, Reply, Result, SessionId, Settings};
 use crate::stored::Event;
 
-/// A group is committed once it is this large, so that its first caller is not kept waiting.
-const GROUP_BYTES: u64 = 4 << 20;
 /// About what one batch of a cancellation writes.
 const SWEEP_BYTES: u64 = 12 << 10;
-const GROUP_STEPS: usize = 2048;
-/// How long events that nobody waits for, such as ACKs, wait for a sync to share.
-const LINGER: Duration = Duration::from_millis(1);
+const STEPS_PER_TURN: usize = 2048;
 /// A smaller change of the wall clock against bus time is not worth a record.
 const CLOCK_TOLERANCE_MICROS: u64 = 1_000_000;
 
@@ -83,10 +84,7 @@ pub(crate) struct Engine {
     outbox: Outbox,
     /// Work in progress that waits for room on a full disk, in order.
     parked: VecDeque<Call>,
-    /// When the oldest event that is not synced was recorded.
-    unsynced_since: Option<Time>,
-    /// When the last group was synced, until a marker vouches for it.
-    unmarked_since: Option<Time>,
+    commits: Commits,
     stopped: Option<Arc<Error>>,
     // Last, so that it is released after every file is closed.
     _lock: Box<dyn Send + Sync>,
@@ -112,8 +110,7 @@ impl Engine {
             storage,
             outbox: Outbox::default(),
             parked: VecDeque::new(),
-            unsynced_since: None,
-            unmarked_since: None,
+            commits: Commits::default(),
             stopped: None,
             _lock: lock,
         };
@@ -121,7 +118,7 @@ impl Engine {
         engine.decide(now, Broker::resume)?;
         engine.commit(now)?;
         if is_unvouched {
-            engine.unmarked_since = Some(now.time);
+            engine.commits.owe_marker(now.time);
         }
         Ok(engine)
     }
@@ -138,27 +135,27 @@ impl Engine {
         self.outbox.revocations()
     }
 
-    /// Decides a command. Its answer leaves in a later [`Engine::turn`], after the sync.
-    pub fn submit(&mut self, call: Call) {
-        if let Some(cause) = &self.stopped {
-            call.refuse(Error::Stopped(cause.clone()));
-        } else if let Err(cause) = self.execute(call) {
-            self.stop(cause);
+    /// Decides commands that have already come, until the group is full. Their answers leave in a
+    /// later [`Engine::turn`], after the sync.
+    pub fn submit(&mut self, calls: impl Iterator<Item = Call>) {
+        let now = self.now();
+        for call in calls {
+            if let Some(cause) = &self.stopped {
+                call.refuse(Error::Stopped(cause.clone()));
+            } else if let Err(cause) = self.execute(now, call) {
+                self.stop(cause);
+            } else if self.group_is_full() {
+                break;
+            }
         }
-    }
-
-    pub fn group_is_full(&self) -> bool {
-        self.storage.log.unsynced_bytes() >= GROUP_BYTES
-            || self.outbox.len() >= GROUP_STEPS
-            || self.outbox.bytes() >= GROUP_BYTES
     }
 
     /// Does what is due, commits, and releases the answers. Returns how long the engine may sleep.
-    pub fn turn(&mut self) -> Option<Duration> {
+    pub fn turn(&mut self, pace: Pace) -> Option<Duration> {
         if self.stopped.is_some() {
             return None;
         }
-        self.try_turn().unwrap_or_else(|cause| {
+        self.try_turn(pace).unwrap_or_else(|cause| {
             self.stop(cause);
             None
         })
@@ -189,8 +186,7 @@ impl Engine {
         self.storage.checkpoint_now(self.broker.ledger())
     }
 
-    fn execute(&mut self, mut call: Call) -> Result<()> {
-        let now = self.now();
+    fn execute(&mut self, now: Now, mut call: Call) -> Result<()> {
         if matches!(call.command, Command::Forget { .. } | Command::Purge {})
             && let Err(refusal) = call.caller.require_admin().and_then(|()| self.check_purgeable())
         {
@@ -226,7 +222,7 @@ impl Engine {
             self.compaction.request_purge(ticket);
         }
         if let (Some(responder), Answer::Now(_)) = (&mut call.responder, &answer) {
-            responder.spent = Some(call.command);
+            responder.spent = Some((call.command, call.caller));
         }
         self.outbox.hold(ticket, call.responder, answer);
         failure.map_or(Ok(()), Err)
@@ -238,8 +234,8 @@ impl Engine {
         let mut turn = Turn { now, tape: &mut self.storage, effects: self.outbox.effects() };
         let decided = act(&mut self.broker, &mut turn);
         turn.tape.end_frame();
-        if self.storage.log.unsynced_bytes() > 0 {
-            self.unsynced_since.get_or_insert(now.time);
+        if self.storage.log.unsealed_bytes() > 0 {
+            self.commits.note_events(now.time);
         }
         decided
     }
@@ -250,11 +246,11 @@ impl Engine {
         now
     }
 
-    fn try_turn(&mut self) -> Result<Option<Duration>> {
-        for call in std::mem::take(&mut self.parked) {
-            self.execute(call)?;
-        }
+    fn try_turn(&mut self, pace: Pace) -> Result<Option<Duration>> {
         let now = self.now();
+        for call in std::mem::take(&mut self.parked) {
+            self.execute(now, call)?;
+        }
         self.note_clock(now);
         let mut steps = 0;
         let mut is_halted = !self.parked.is_empty();
@@ -270,47 +266,32 @@ impl Engine {
                 break false;
             }
             steps += 1;
-            if steps == GROUP_STEPS || self.group_is_full() {
+            if steps == STEPS_PER_TURN || self.group_is_full() {
                 break true;
             }
         };
 
-        let linger_ends = self.unsynced_since.map(|since| since + LINGER);
-        if self.outbox.len() > 0 || has_more || linger_ends.is_some_and(|end| end <= now.time) {
-            self.commit(now)?;
-        }
-        let marker_due = self.unmarked_since.map(|since| since + self.settings.marker_delay);
-        if marker_due.is_some_and(|due| due <= now.time) && self.unsynced_since.is_none() {
-            self.mark(now)?;
-        }
+        self.tend_commits(now, pace, has_more)?;
         let compaction_due = self.compact(now)?;
-        self.storage.tend_index(self.broker.ledger())?;
+        if self.storage.is_checkpoint_due()? {
+            // The index never leads the log.
+            self.commit(now)?;
+            self.storage.start_checkpoint(self.broker.ledger());
+        }
         self.space.tend(&self.storage.log, now.time, !self.parked.is_empty())?;
 
         let now = self.now().time;
         let deadlines = [
             has_more.then_some(now),
             self.broker.next_deadline().filter(|_| !is_halted),
-            self.unsynced_since
-                .map(|since| since + LINGER)
-                .or(self.unmarked_since.map(|since| since + self.settings.marker_delay)),
+            self.commits.next_deadline(self.settings.marker_delay),
             self.space.next_try(),
-            compaction_due,
+            // The helper that is writing needs the core more, and ends the sleep.
+            compaction_due.filter(|_| !self.commits.is_writing()),
         ];
         let sleep = deadlines.into_iter().flatten().min().map(|deadline| deadline.since(now));
         self.clock.expect(if is_halted { None } else { Some(sleep.unwrap_or(Duration::MAX)) });
         Ok(sleep)
-    }
-
-    /// Append, sync, and only then let anything leave: no reply, no delivery, no read of the new state.
-    fn commit(&mut self, now: Now) -> Result<()> {
-        if self.storage.log.unsynced_bytes() > 0 {
-            self.note_clock(now);
-            self.sync(now)?;
-            (self.unsynced_since, self.unmarked_since) = (None, Some(now.time));
-        }
-        self.outbox.release(&self.storage);
-        Ok(())
     }
 
     /// So that a jump of the wall clock now is not taken for time that passed while the bus was closed.
@@ -324,22 +305,6 @@ impl Engine {
 
     fn emit(&mut self, now: Now, event: Event) {
         self.decide(now, |broker, turn| broker.emit(turn, event));
-    }
-
-    /// Vouches for the last group, so that damage to it cannot pass as a torn write.
-    fn mark(&mut self, now: Now) -> Result<()> {
-        if self.unmarked_since.take().is_some() {
-            self.storage.log.mark();
-            self.sync(now)?;
-        }
-        Ok(())
-    }
-
-    fn sync(&mut self, now: Now) -> Result<()> {
-        if !self.space.covers_head(&self.storage.log, now.time)? {
-            return Err(Error::DiskFull);
-        }
-        self.storage.log.commit()
     }
 
     /// The broker is now ahead of the disk, and a failed sync cannot be retried. Only recovery can

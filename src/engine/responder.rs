@@ -1,20 +1,23 @@
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tokio::sync::oneshot;
 
-use crate::message::{Command, Error, Reply, Result};
+use crate::message::{Caller, Command, Error, Reply, Result};
 
 /// Where one command's answer goes.
 pub(crate) struct Responder {
-    sender: oneshot::Sender<(Result<Reply>, Option<Command>)>,
+    sender: oneshot::Sender<(Result<Reply>, Option<Spent>)>,
     /// The command travels back with its answer, so that its memory is freed by the thread that
     /// allocated it. Freeing it here would have the two threads fight over the allocator.
-    pub(super) spent: Option<Command>,
+    pub(super) spent: Option<Spent>,
 }
 
+type Spent = (Command, Arc<Caller>);
+
 /// The answer to a command that is queued. Dropping it does not stop the command.
-pub struct PendingReply(oneshot::Receiver<(Result<Reply>, Option<Command>)>);
+pub struct PendingReply(oneshot::Receiver<(Result<Reply>, Option<Spent>)>);
 
 impl Responder {
     pub fn new() -> (Self, PendingReply) {

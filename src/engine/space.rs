@@ -1,11 +1,11 @@
-//! Keeping zeroed segments ahead of the log's head, so that a full disk is met before a command is
+//! Keeping empty segments ahead of the log's head, so that a full disk is met before a command is
 //! decided and never while it is committed.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::crew::{Crew, Lane, Pending};
-use crate::log::{Address, Log};
+use crate::log::{Address, Fill, Log};
 use crate::message::{Command, Json, Message, Result, Settings, Time};
 
 /// Covers an event and an envelope's names, however long.
@@ -188,9 +188,13 @@ impl Space {
     fn prepare(&mut self, log: &Log, lacking: u64) {
         let (segments, least) = (log.segments().clone(), self.settings.min_segment_bytes);
         let wanted = self.segment_bytes(log).max(lacking / 4).min(self.settings.max_segment_bytes);
+        let is_large = log.usual_group_bytes() >= self.settings.large_group_bytes;
+        let fill = if is_large { Fill::Reserved } else { Fill::Zeros };
         self.preparing =
-            Some(self.crew.run(Lane::Segments, move || match segments.extend(wanted) {
-                Err(error) if error.is_out_of_space() && wanted > least => segments.extend(least),
+            Some(self.crew.run(Lane::Segments, move || match segments.extend(wanted, fill) {
+                Err(error) if error.is_out_of_space() && wanted > least => {
+                    segments.extend(least, fill)
+                }
                 extended => extended,
             }));
     }

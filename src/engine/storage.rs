@@ -74,8 +74,8 @@ impl Storage {
         self.crew.start(Lane::Reads, Box::new(move || read(&*segments)));
     }
 
-    /// Starts a checkpoint once enough has happened since the last.
-    pub fn tend_index(&mut self, ledger: &mut Ledger) -> Result<()> {
+    /// Whether the last checkpoint is over, and enough has happened since.
+    pub fn is_checkpoint_due(&mut self) -> Result<bool> {
         let covered =
             self.index.newest_mark().map_or(self.log.segments().span().start, |mark| mark.end);
         let behind = self.log.synced().saturating_sub(covered) / self.settings.checkpoint_bytes;
@@ -84,10 +84,7 @@ impl Storage {
             _ => Pending::poll(&mut self.checkpointing),
         };
         self.absorb(written)?;
-        if behind > 0 && self.checkpointing.is_none() && self.log.unsynced_bytes() == 0 {
-            self.start_checkpoint(ledger);
-        }
-        Ok(())
+        Ok(behind > 0 && self.checkpointing.is_none())
     }
 
     /// Brings the index up to the log's head, which must be synced, if the disk allows.
@@ -123,7 +120,8 @@ impl Storage {
         Ok(())
     }
 
-    fn start_checkpoint(&mut self, ledger: &mut Ledger) {
+    /// The log's head must be synced.
+    pub fn start_checkpoint(&mut self, ledger: &mut Ledger) {
         self.mark.into_iter().for_each(|mark| self.index.freeze(ledger, mark));
         self.checkpointing = self
             .index

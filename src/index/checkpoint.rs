@@ -63,7 +63,7 @@ pub(super) fn load_ledger(reading: &ReadTransaction, header: Header) -> Result<L
 #[derive(Clone)]
 pub(super) struct Frozen {
     pub layer: Arc<Layer>,
-    live: Arc<Vec<(Seq, Option<Vec<u8>>)>>,
+
     sealed: Option<Arc<IdMap>>,
     header: Header,
 }
@@ -81,14 +81,14 @@ impl Frozen {
     fn write_groups(&self, writing: &WriteTransaction) -> Result<()> {
         let (layer, mut groups) = (&self.layer, writing.open_table(GROUPS)?);
         let finished = writing.open_table(FINISHED)?;
-        for (seq, _) in layer.finished.iter().filter(|(_, place)| place.is_none()) {
+        for (seq, _) in politely(layer.finished.iter().filter(|(_, place)| place.is_none())) {
             let Some(row) = finished.get(seq.0)? else { continue };
             for group in decoded::<Entry>(row.value())?.groups() {
-                groups.remove(member(group, *seq))?;
+                groups.remove(member(group, seq))?;
             }
         }
         for member in &layer.groups {
-            if layer.finished[&Seq(*member as u64)].is_some() {
+            if matches!(layer.finished.get(Seq(*member as u64)), Some(Some(_))) {
                 groups.insert(member, ())?;
             }
         }
@@ -97,13 +97,10 @@ impl Frozen {
 
     fn write(&self, writing: &WriteTransaction) -> Result<Option<Generation>> {
         let Self { layer, header, .. } = self;
-        let finished = layer
-            .finished
-            .iter()
-            .map(|(seq, place)| (*seq, place.clone().map(|place| &layer.encoded[place])));
+
         self.write_groups(writing)?;
-        write_sorted(writing, FINISHED, finished)?;
-        write_sorted(writing, LIVE, self.live.iter().map(|(seq, row)| (*seq, row.as_deref())))?;
+        write_sorted(writing, FINISHED, layer.encoded(&layer.finished))?;
+        write_sorted(writing, LIVE, layer.encoded(&layer.live))?;
         let mut rows = writing.open_table(ROWS)?;
         for (key, row) in &layer.rows {
             match row {
@@ -122,6 +119,16 @@ impl Frozen {
     }
 }
 
+/// Offers the core now and then. The scheduler may have queued the engine behind this thread.
+fn politely<T>(items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
+    items.into_iter().zip(1..).map(|(item, count): (T, u64)| {
+        if count.is_multiple_of(512) {
+            std::thread::yield_now();
+        }
+        item
+    })
+}
+
 /// Nearly all rows come after the table's last, and a cursor appends those several times as fast.
 fn write_sorted<'a>(
     writing: &WriteTransaction,
@@ -130,7 +137,7 @@ fn write_sorted<'a>(
 ) -> Result<()> {
     let mut table = writing.open_table(table)?;
     let last = table.last()?.map_or(0, |(key, _)| key.value());
-    let mut rows = rows.peekable();
+    let mut rows = politely(rows).peekable();
     while let Some((seq, row)) = rows.next_if(|(seq, _)| seq.0 <= last) {
         match row {
             Some(row) => table.insert(seq.0, row)?,
@@ -180,14 +187,12 @@ impl Index {
         }
         let header = Header { mark, totals: ledger.totals(), finished: ledger.finished() };
         self.ids.drop_through(header.totals.log_start);
-        let live = ledger.take_changes().map(|(seq, entry)| (seq, entry.map(encode))).collect();
+        for (seq, entry) in ledger.take_changes() {
+            let place = entry.map(|entry| self.open.encode(entry));
+            self.open.live.insert(seq, place);
+        }
         let layer = Arc::new(std::mem::take(&mut self.open));
-        self.frozen.push(Frozen {
-            layer,
-            live: Arc::new(live),
-            sealed: self.ids.seal_if_full().map(Arc::new),
-            header,
-        });
+        self.frozen.push(Frozen { layer, sealed: self.ids.seal_if_full().map(Arc::new), header });
     }
 
     /// The end of what is frozen or written.

@@ -22,7 +22,7 @@ use self::ids::Ids;
 use self::store::{FINISHED, GROUPS, ROWS, Store, decoded};
 use crate::broker::{Archive, Ledger, Walk};
 use crate::disk::Disk;
-use crate::message::{Key, Seq, Settings};
+use crate::message::{Key, Seq, SeqMap, Settings};
 use crate::stored::{Entry, Row, RowKey, encode, encode_into};
 
 type Result<T> = std::result::Result<T, IndexError>;
@@ -40,15 +40,29 @@ pub(crate) struct Index {
 /// Changes that are not in the file yet. `None` is a removal.
 #[derive(Default)]
 struct Layer {
-    /// Where in `encoded` each entry lies.
-    finished: BTreeMap<Seq, Option<Range<usize>>>,
+    finished: Places,
+    /// Filled as the layer is frozen.
+    live: Places,
     encoded: Vec<u8>,
     ids: Vec<(Key, Seq)>,
     groups: BTreeSet<u128>,
     rows: BTreeMap<RowKey, Option<Row>>,
 }
 
+/// Where in a layer's `encoded` each entry lies.
+type Places = SeqMap<Option<Range<usize>>>;
+
 impl Layer {
+    fn encode(&mut self, entry: &Entry) -> Range<usize> {
+        let start = self.encoded.len();
+        encode_into(entry, &mut self.encoded);
+        start..self.encoded.len()
+    }
+
+    fn encoded<'a>(&'a self, places: &'a Places) -> impl Iterator<Item = (Seq, Option<&'a [u8]>)> {
+        places.iter().map(|(seq, place)| (seq, place.clone().map(|place| &self.encoded[place])))
+    }
+
     fn entry(&self, place: &Option<Range<usize>>) -> Result<Option<Entry>> {
         place.clone().map(|place| decoded(&self.encoded[place])).transpose()
     }
@@ -125,7 +139,7 @@ impl Index {
     }
 
     pub fn finished(&self, seq: Seq) -> Result<Option<Entry>> {
-        match self.layers().find_map(|layer| Some((layer, layer.finished.get(&seq)?))) {
+        match self.layers().find_map(|layer| Some((layer, layer.finished.get(seq)?))) {
             Some((layer, place)) => layer.entry(place),
             None => self.read(|reading| {
                 reading
@@ -157,13 +171,13 @@ impl Index {
         // Each source gives its first `limit` that no newer one overrides, so the first `limit` of
         // all are among them.
         let is_overridden = |seq: Seq, newer: usize| {
-            self.layers().take(newer).any(|layer| layer.finished.contains_key(&seq))
+            self.layers().take(newer).any(|layer| layer.finished.get(seq).is_some())
         };
         let mut places = Vec::new();
         for (newer, layer) in self.layers().enumerate() {
             let held = walk.order(layer.finished.range(walk.range()));
-            let held = held.filter(|(seq, place)| place.is_some() && !is_overridden(**seq, newer));
-            places.extend(held.take(limit).map(|(seq, place)| (*seq, layer, place)));
+            let held = held.filter(|(seq, place)| place.is_some() && !is_overridden(*seq, newer));
+            places.extend(held.take(limit).map(|(seq, place)| (seq, layer, place)));
         }
         walk.keep_first(&mut places, limit, |(seq, ..)| *seq);
         // What lies beyond a full page from memory is not worth decoding.
@@ -267,9 +281,8 @@ impl Index {
 
 impl Archive for Index {
     fn put_finished(&mut self, entry: &Entry) {
-        let start = self.open.encoded.len();
-        encode_into(entry, &mut self.open.encoded);
-        self.open.finished.insert(entry.seq, Some(start..self.open.encoded.len()));
+        let place = self.open.encode(entry);
+        self.open.finished.insert(entry.seq, Some(place));
         self.open.ids.push((entry.id, entry.seq));
         self.open.groups.extend(entry.groups().map(|group| member(group, entry.seq)));
         self.ids.insert(entry.id, entry.seq);

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
@@ -9,6 +10,8 @@ use crate::disk::File;
 
 const PAGE_BYTES: usize = 4096;
 const CRC_BYTES: usize = 4;
+/// A commit of the log may have to wait behind one sync of the index, so none is larger than this.
+const SYNC_BYTES: usize = 256 << 10;
 const STORED_BYTES: usize = CRC_BYTES + PAGE_BYTES;
 
 /// Stores each of redb's pages behind a CRC of its number and bytes.
@@ -21,6 +24,7 @@ pub(super) struct CheckedPages {
     /// Removes the file.
     pub discard: Box<dyn Fn() -> io::Result<()> + Send + Sync>,
     pub flaw: Arc<Flaw>,
+    pub unsynced_bytes: AtomicUsize,
 }
 
 /// The offset and cause of the first damage met. redb reports every later call as "previous I/O
@@ -86,16 +90,20 @@ impl StorageBackend for CheckedPages {
             page[..data.len()].copy_from_slice(data);
             crc.copy_from_slice(&checksum(number, page));
         }
-        Ok(self.file.write_all_at(&stored, first * STORED_BYTES as u64)?)
+        self.file.write_all_at(&stored, first * STORED_BYTES as u64)?;
+        let unsynced = self.unsynced_bytes.fetch_add(stored.len(), Ordering::Relaxed);
+        if unsynced >= SYNC_BYTES { self.sync_data() } else { Ok(()) }
     }
 
     fn set_len(&self, length: u64) -> Result<(), BackendError> {
-        Ok(self.file.resize(length.div_ceil(PAGE_BYTES as u64) * STORED_BYTES as u64)?)
+        self.file.resize(length.div_ceil(PAGE_BYTES as u64) * STORED_BYTES as u64)?;
+        Ok(())
     }
 
     /// After a failed sync the page cache may show pages that the disk never gets. Opened again,
     /// redb would build on them, and a power cut would put older pages with good CRCs in their place.
     fn sync_data(&self) -> Result<(), BackendError> {
+        self.unsynced_bytes.store(0, Ordering::Relaxed);
         let Err(error) = self.file.sync() else { return Ok(()) };
         self.flaw.lock().get_or_insert((0, "it could not be synced"));
         (self.discard)()?;

@@ -146,6 +146,7 @@ impl Store {
             file,
             discard: Box::new(move || disk.remove(FILE)),
             flaw: self.flaw.clone(),
+            unsynced_bytes: 0.into(),
         };
         let database = Database::builder()
             .set_cache_size(self.cache_bytes as usize)

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::frame::{self, Header};
-use super::{Address, Frame, Segments};
+use super::{Address, Fill, Frame, Segments};
 use crate::disk::Disk;
 use crate::message::{Result, Settings};
 
@@ -29,7 +29,7 @@ impl LogCopy {
         let (segments, _) = Segments::survey(disk, salt)?;
         segments.settle_directory()?;
         let least = settings.min_segment_bytes.next_multiple_of(crate::disk::BLOCK_BYTES);
-        segments.put(start - start % crate::disk::BLOCK_BYTES, least)?;
+        segments.put(start - start % crate::disk::BLOCK_BYTES, least, Fill::Reserved)?;
         Ok(Self {
             segments: Arc::new(segments),
             start,
@@ -83,6 +83,7 @@ impl LogCopy {
         while self.segments.writable_end() < self.head() {
             self.segments.extend(
                 ((self.head() - self.start) / 16).clamp(self.segment_bytes.0, self.segment_bytes.1),
+                Fill::Reserved,
             )?;
         }
         self.segments.write(self.written, &self.buffer)?;

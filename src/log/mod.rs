@@ -16,9 +16,9 @@ pub(crate) use copy::LogCopy;
 pub(crate) use frame::Frame;
 pub(crate) use recovery::{Recovery, Stop};
 pub(crate) use scanner::Scanner;
-pub(crate) use segment::DIRECTORY;
+pub(crate) use segment::{DIRECTORY, Fill};
 pub(crate) use segments::Segments;
-pub(crate) use writer::Log;
+pub(crate) use writer::{Log, Synced};
 
 /// A byte's place in the stream. Addresses only grow, and are never reused.
 pub(crate) type Address = u64;

@@ -16,7 +16,7 @@ use std::io;
 use std::ops::Range;
 
 use super::Address;
-use crate::disk::{Disk, File};
+use crate::disk::{Blocks, Disk, File};
 
 pub(crate) const DIRECTORY: &str = "log";
 pub(super) const PREPARING: &str = "log/preparing.tmp";
@@ -24,14 +24,25 @@ pub(super) const HEADER_BYTES: u64 = 4096;
 pub(super) const FORMAT: u32 = 1;
 const MAGIC: &[u8; 8] = b"tapebus\n";
 
-/// A commit may have to wait behind one write of these, so they are not many.
 pub(super) static ZEROS: [u8; 256 << 10] = [0; 256 << 10];
+/// A commit may have to wait behind one write of zeros, so they are not many.
+const FILL_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Segment {
     pub salt: u64,
     pub base: Address,
     pub capacity: u64,
+}
+
+/// How a new segment gets its space. Either way it reads as zeros, and a full disk is met here and
+/// not in a commit.
+#[derive(Clone, Copy)]
+pub(crate) enum Fill {
+    /// With real zeros a commit changes no metadata, which halves the cost of a small one.
+    Zeros,
+    /// Large commits lose less to metadata than to having every byte written twice.
+    Reserved,
 }
 
 pub(super) enum Unreadable {
@@ -83,13 +94,12 @@ impl Segment {
     }
 
     /// Makes the file, durably and under its final name only once it is whole.
-    ///
-    /// Real zeros mean that a commit changes no metadata, which halves the cost of its sync, and
-    /// that a full disk is met here instead.
-    pub fn create(self, disk: &dyn Disk) -> io::Result<()> {
+    pub fn create(self, disk: &dyn Disk, fill: Fill) -> io::Result<()> {
         let written = disk.create(PREPARING).and_then(|file| {
-            file.write_blocks_at(&self.encode(), 0)?;
-            write_zeros(&*file, HEADER_BYTES, self.capacity)?;
+            file.write_blocks_at(Blocks::of(&self.encode()).bytes(), 0)?;
+            if matches!(fill, Fill::Zeros) || !file.resize(HEADER_BYTES + self.capacity)? {
+                write_zeros(&*file, HEADER_BYTES, self.capacity)?;
+            }
             file.sync()
         });
         if written.is_err() {
@@ -103,8 +113,10 @@ impl Segment {
 }
 
 fn write_zeros(file: &dyn File, offset: u64, length: u64) -> io::Result<()> {
-    (0..length).step_by(ZEROS.len()).try_for_each(|done| {
-        file.write_blocks_at(&ZEROS[..ZEROS.len().min((length - done) as usize)], offset + done)
+    let zeros = Blocks::of(&ZEROS[..FILL_BYTES]);
+    (0..length).step_by(FILL_BYTES).try_for_each(|done| {
+        let piece = FILL_BYTES.min((length - done) as usize);
+        file.write_blocks_at(&zeros.bytes()[..piece], offset + done)
     })
 }
 

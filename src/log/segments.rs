@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::segment::{self, DIRECTORY, FORMAT, HEADER_BYTES, Segment, Unreadable};
+use super::segment::{self, DIRECTORY, FORMAT, Fill, HEADER_BYTES, Segment, Unreadable};
 use super::{Address, FIRST_ADDRESS};
 use crate::disk::{BLOCK_BYTES, Disk, File, if_present};
 use crate::message::{Damage, Error, Result};
@@ -106,8 +106,8 @@ impl Segments {
     }
 
     /// Adds a segment at the end. One thread at a time may do so.
-    pub fn extend(&self, capacity: u64) -> Result<()> {
-        self.put(self.span().end, capacity.next_multiple_of(BLOCK_BYTES))
+    pub fn extend(&self, capacity: u64, fill: Fill) -> Result<()> {
+        self.put(self.span().end, capacity.next_multiple_of(BLOCK_BYTES), fill)
     }
 
     /// Replaces all the empty segments after the one that holds `head` with one of `capacity`.
@@ -116,7 +116,7 @@ impl Segments {
         while self.writable_end() > next {
             self.remove(self.writable_end())?;
         }
-        self.put(next, capacity.next_multiple_of(BLOCK_BYTES))
+        self.put(next, capacity.next_multiple_of(BLOCK_BYTES), Fill::Zeros)
     }
 
     /// Deletes the segments that end by `start`, and the torn tails that were set aside from before it.
@@ -157,8 +157,8 @@ impl Segments {
             .collect())
     }
 
-    pub(super) fn put(&self, base: Address, capacity: u64) -> Result<()> {
-        let created = Segment { salt: self.salt, base, capacity }.create(&*self.disk);
+    pub(super) fn put(&self, base: Address, capacity: u64, fill: Fill) -> Result<()> {
+        let created = Segment { salt: self.salt, base, capacity }.create(&*self.disk, fill);
         created.map_err(|error| failed(&*self.disk, "prepare", &segment::path(base), error))?;
         self.files.lock().retain(|(open, _)| *open != base);
         self.layout.lock().insert(base, capacity);

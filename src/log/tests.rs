@@ -29,7 +29,7 @@ fn commit(log: &mut Log, bodies: &[Vec<u8>]) {
         log.end_frame();
     }
     while log.segments().writable_end() < log.head() {
-        log.segments().extend(4096).unwrap();
+        log.segments().extend(4096, Fill::Zeros).unwrap();
     }
     log.commit().unwrap();
 }

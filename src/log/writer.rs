@@ -1,10 +1,11 @@
 use std::borrow::Cow;
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::frame::{self, Header};
 use super::{Address, Segments};
-use crate::disk::BLOCK_BYTES;
+use crate::disk::{BLOCK_BYTES, Blocks};
 use crate::message::Result;
 
 /// The head of the log. Frames gather in memory, and one write and one sync commit them all.
@@ -12,13 +13,42 @@ pub(crate) struct Log {
     segments: Arc<Segments>,
     /// All before this address is on disk.
     synced: Address,
-    /// The newest bytes: some that are synced, then the group that is not. It starts on a block.
+    /// All before this address is on disk, or in the one group that is on its way there.
+    sealed: Address,
+    /// The newest bytes: some that are synced, then all that are not. It starts on a block.
     newest: Stretch,
     /// The bytes before those. The two swap when `newest` is full, so a steady load allocates nothing.
     older: Stretch,
     stretch_bytes: usize,
     /// Where the frame that is being built starts.
     open_frame: Option<Address>,
+    /// The frames after `sealed`. Their headers are written last, to vouch for as much as they can.
+    headers: Vec<(Address, Header)>,
+    /// The last group's memory, for the next.
+    spare: Blocks,
+    /// A running mean.
+    usual_group_bytes: u64,
+}
+
+/// Frames that are ready to be written, by any thread.
+pub(crate) struct Group {
+    segments: Arc<Segments>,
+    frames: Range<Address>,
+    /// The first repeats bytes that are synced, and the last ends in zeros.
+    blocks: Blocks,
+}
+
+/// A group that would survive a power cut.
+pub(crate) struct Synced(Group);
+
+impl Group {
+    /// After an error the log must not be used again: the kernel may have dropped the pages, so
+    /// that a second sync would succeed falsely.
+    pub fn write(self) -> Result<Synced> {
+        self.segments.write_blocks(block_start(self.frames.start), self.blocks.bytes())?;
+        self.segments.sync(self.frames.clone())?;
+        Ok(Synced(self))
+    }
 }
 
 #[derive(Default)]
@@ -45,10 +75,14 @@ impl Log {
         Ok(Self {
             segments,
             synced: end,
+            sealed: end,
             newest,
             older: Stretch::default(),
             stretch_bytes: (cache_bytes / 2) as usize,
             open_frame: None,
+            headers: Vec::new(),
+            spare: Blocks::default(),
+            usual_group_bytes: 0,
         })
     }
 
@@ -65,8 +99,13 @@ impl Log {
         self.newest.start + self.newest.bytes.len() as u64
     }
 
-    pub fn unsynced_bytes(&self) -> u64 {
-        self.head() - self.synced
+    pub fn usual_group_bytes(&self) -> u64 {
+        self.usual_group_bytes
+    }
+
+    /// How large the next group is so far.
+    pub fn unsealed_bytes(&self) -> u64 {
+        self.head() - self.sealed
     }
 
     /// The address of the open frame's body, if a frame is open.
@@ -86,10 +125,9 @@ impl Log {
     /// Closes the open frame, if there is one, and returns its address.
     pub fn end_frame(&mut self) -> Option<Address> {
         let address = self.open_frame.take()?;
-        let frame = &mut self.newest.bytes[(address - self.newest.start) as usize..];
-        let (header, body) = frame.split_at_mut(frame::HEADER_BYTES);
-        header
-            .copy_from_slice(&Header::of(body, self.synced).encode(self.segments.salt(), address));
+        let body =
+            &self.newest.bytes[(address - self.newest.start) as usize..][frame::HEADER_BYTES..];
+        self.headers.push((address, Header::of(body, self.synced)));
         Some(address)
     }
 
@@ -99,29 +137,41 @@ impl Log {
         self.end_frame();
     }
 
-    /// Returns once every closed frame would survive a power cut.
-    ///
-    /// After an error the log must not be used again: the kernel may have dropped the pages, so
-    /// that a second sync would succeed falsely.
-    pub fn commit(&mut self) -> Result<()> {
-        let head = self.head();
+    /// Makes a group of every closed frame. The last group must have been confirmed, since the two
+    /// share a block.
+    pub fn seal(&mut self) -> Group {
+        let frames = self.synced..self.head();
+        assert!(self.sealed == self.synced, "one group is written at a time");
         assert!(self.open_frame.is_none(), "a frame is committed whole");
-        assert!(head <= self.segments.writable_end(), "space is prepared before it is written");
-        // Whole blocks go out: the first repeats bytes that are synced, and the last ends in zeros.
-        let (first_block, length) = (block_start(self.synced), self.newest.bytes.len());
-        self.newest.bytes.resize(length.next_multiple_of(BLOCK_BYTES as usize), 0);
-        let written = self.segments.write_blocks(
-            first_block,
-            &self.newest.bytes[(first_block - self.newest.start) as usize..],
+        assert!(
+            frames.end <= self.segments.writable_end(),
+            "space is prepared before it is written"
         );
-        self.newest.bytes.truncate(length);
-        written?;
-        self.segments.sync(self.synced..head)?;
-        self.synced = head;
-        if self.newest.bytes.len() >= self.stretch_bytes {
+        for (address, header) in self.headers.drain(..) {
+            let header = Header { synced: self.synced, ..header };
+            self.newest.bytes[(address - self.newest.start) as usize..][..frame::HEADER_BYTES]
+                .copy_from_slice(&header.encode(self.segments.salt(), address));
+        }
+        let mut blocks = mem::take(&mut self.spare);
+        blocks.fill(&self.newest.bytes[(block_start(frames.start) - self.newest.start) as usize..]);
+        self.usual_group_bytes = (15 * self.usual_group_bytes + self.unsealed_bytes()) / 16;
+        self.sealed = frames.end;
+        Group { segments: self.segments.clone(), frames, blocks }
+    }
+
+    pub fn confirm(&mut self, Synced(group): Synced) {
+        self.synced = group.frames.end;
+        if group.blocks.bytes().len() <= 4 * self.stretch_bytes {
+            self.spare = group.blocks;
+        }
+        if self.synced - self.newest.start >= self.stretch_bytes as u64 {
             self.start_stretch();
         }
-        Ok(())
+    }
+
+    /// Returns once every closed frame would survive a power cut.
+    pub fn commit(&mut self) -> Result<()> {
+        self.seal().write().map(|synced| self.confirm(synced))
     }
 
     /// Commits a gap that takes the head to `address`, or just past it. Nothing else may be unsynced.

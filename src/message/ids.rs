@@ -74,7 +74,19 @@ impl Serialize for LeaseId {
 
 impl<'de> Deserialize<'de> for LeaseId {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+        struct Text;
+        impl de::Visitor<'_> for Text {
+            type Value = LeaseId;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a string")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<LeaseId, E> {
+                text.parse().map_err(E::custom)
+            }
+        }
+        deserializer.deserialize_str(Text)
     }
 }
 
@@ -139,6 +151,8 @@ pub(crate) struct SessionId(pub u64);
 
 /// Who gives a command.
 #[derive(Clone, Debug)]
+// The engine reads it while callers count references to it, so the two get different cache lines.
+#[repr(align(128))]
 pub(crate) struct Caller {
     pub namespace: Name,
     pub agent: Option<Name>,

@@ -14,8 +14,17 @@ use super::{Error, Result, from_json};
 /// [`Json::same_value`] compares meaning.
 #[derive(Clone)]
 pub struct Json {
-    text: Arc<str>,
+    text: Text,
     depth: u32,
+}
+
+#[derive(Clone)]
+enum Text {
+    /// Most results are, and it takes no allocation.
+    Null,
+    /// serde_json writes this out without reading it again.
+    Raw(Arc<RawValue>),
+    Plain(Arc<str>),
 }
 
 impl Json {
@@ -24,19 +33,22 @@ impl Json {
 
     /// Serializes a value.
     pub fn new(value: &impl Serialize) -> Result<Self> {
-        let text =
-            serde_json::to_string(value).map_err(|error| Error::Invalid(error.to_string()))?;
-        Ok(Self::compact(&text))
+        let raw = serde_json::value::to_raw_value(value);
+        raw.map(Self::compact).map_err(|error| Error::Invalid(error.to_string()))
     }
 
     /// The JSON text, on one line.
     pub fn as_str(&self) -> &str {
-        &self.text
+        match &self.text {
+            Text::Null => "null",
+            Text::Raw(raw) => raw.get(),
+            Text::Plain(text) => text,
+        }
     }
 
     /// Deserializes the value. An error names the field that does not fit.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        from_json(&self.text)
+        from_json(self.as_str())
     }
 
     /// Whether both are the same value, whatever their key order, escapes and number spelling.
@@ -51,7 +63,7 @@ impl Json {
 
     /// Wraps text that was checked before it was stored.
     pub(crate) fn from_stored(text: &str) -> Self {
-        Self { text: text.into(), depth: 0 }
+        Self { text: Text::Plain(text.into()), depth: 0 }
     }
 
     pub(crate) fn depth(&self) -> usize {
@@ -59,24 +71,24 @@ impl Json {
     }
 
     pub(crate) fn size(&self) -> usize {
-        self.text.len()
+        self.as_str().len()
     }
 
     pub(crate) fn is_array(&self) -> bool {
-        self.text.starts_with('[')
+        self.as_str().starts_with('[')
     }
 
     pub(crate) fn is_object(&self) -> bool {
-        self.text.starts_with('{')
+        self.as_str().starts_with('{')
     }
 
     pub(crate) fn items(&self) -> Option<Vec<Self>> {
-        self.is_array().then(|| serde_json::from_str(&self.text).ok())?
+        self.is_array().then(|| serde_json::from_str(self.as_str()).ok())?
     }
 
     /// An object's members, in their order.
     pub(crate) fn members(&self) -> Option<Vec<(String, Self)>> {
-        let mut reader = serde_json::Deserializer::from_str(&self.text);
+        let mut reader = serde_json::Deserializer::from_str(self.as_str());
         self.is_object().then(|| reader.deserialize_map(Members).ok())?
     }
 
@@ -86,10 +98,13 @@ impl Json {
     }
 
     pub(crate) fn object<K: Serialize>(members: impl IntoIterator<Item = (K, Self)>) -> Self {
-        let mut text = Vec::new();
-        let mut writer = serde_json::Serializer::new(&mut text);
-        writer.collect_map(members).expect("keys are strings");
-        Self::compact(str::from_utf8(&text).expect("serde_json writes UTF-8"))
+        struct Object<K>(Vec<(K, Json)>);
+        impl<K: Serialize> Serialize for Object<K> {
+            fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+            }
+        }
+        Self::of(&Object(members.into_iter().collect()))
     }
 
     /// One spelling for all texts of the same value.
@@ -101,7 +116,7 @@ impl Json {
 
     fn write_canonical(&self, out: &mut String, levels: usize) {
         if levels == 0 {
-            out.push_str(&self.text);
+            out.push_str(self.as_str());
         } else if let Some(mut members) = self.members() {
             members.sort_by(|a, b| a.0.cmp(&b.0));
             out.push('{');
@@ -118,16 +133,16 @@ impl Json {
                 out.push(',');
             }
             out.push(']');
-        } else if let Ok(text) = serde_json::from_str::<String>(&self.text) {
+        } else if let Ok(text) = serde_json::from_str::<String>(self.as_str()) {
             out.push_str(Self::of(&text).as_str());
-        } else if write_number(&self.text, out).is_none() {
-            out.push_str(&self.text);
+        } else if write_number(self.as_str(), out).is_none() {
+            out.push_str(self.as_str());
         }
     }
 
     /// Drops the white space from valid JSON, and measures its nesting on the way.
-    fn compact(text: &str) -> Self {
-        let bytes = text.as_bytes();
+    fn compact(raw: Box<RawValue>) -> Self {
+        let (text, bytes) = (raw.get(), raw.get().as_bytes());
         let (mut kept, mut kept_to) = (String::new(), 0);
         let (mut at, mut level, mut depth) = (0, 0, 0);
         while let Some(byte) = bytes.get(at) {
@@ -146,7 +161,11 @@ impl Json {
             }
             at += 1;
         }
-        let text = if kept_to == 0 { text.into() } else { (kept + &text[kept_to..]).into() };
+        let text = match kept_to {
+            0 if text == "null" => Text::Null,
+            0 => Text::Raw(raw.into()),
+            _ => Text::Plain((kept + &text[kept_to..]).into()),
+        };
         Self { text, depth }
     }
 }
@@ -194,13 +213,13 @@ impl<'de> de::Visitor<'de> for Members {
 impl Default for Json {
     /// `null`.
     fn default() -> Self {
-        Self::from_stored("null")
+        Self { text: Text::Null, depth: 0 }
     }
 }
 
 impl PartialEq for Json {
     fn eq(&self, other: &Self) -> bool {
-        self.text == other.text
+        self.as_str() == other.as_str()
     }
 }
 
@@ -223,26 +242,30 @@ impl FromStr for Json {
 
 impl fmt::Display for Json {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
+        f.write_str(self.as_str())
     }
 }
 
 impl fmt::Debug for Json {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
+        f.write_str(self.as_str())
     }
 }
 
 impl Serialize for Json {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let raw: &RawValue = serde_json::from_str(&self.text).map_err(ser::Error::custom)?;
+        let raw: &RawValue = match &self.text {
+            Text::Null => RawValue::NULL,
+            Text::Raw(raw) => raw,
+            Text::Plain(text) => serde_json::from_str(text).map_err(ser::Error::custom)?,
+        };
         raw.serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Json {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self::compact(Box::<RawValue>::deserialize(deserializer)?.get()))
+        Box::<RawValue>::deserialize(deserializer).map(Self::compact)
     }
 }
 

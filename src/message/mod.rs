@@ -12,6 +12,7 @@ mod parse;
 mod policy;
 mod registration;
 mod report;
+mod seq_map;
 mod settings;
 mod stats;
 mod status;
@@ -40,6 +41,7 @@ pub use report::{
     AttemptOutcome, AttemptReport, Call, DeadLetter, Happening, Happenings, Page, Published,
     Receipt, Report, State,
 };
+pub(crate) use seq_map::SeqMap;
 pub use settings::Settings;
 pub(crate) use stats::Tallies;
 pub use stats::{Flow, Performance, Stats, Usage};

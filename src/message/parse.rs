@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
 
 use super::{Error, Json, Result};
 
@@ -94,7 +95,7 @@ where
     D: Deserializer<'de>,
     T: serde::de::DeserializeOwned,
 {
-    Ok(Json::deserialize(deserializer)?.parse().ok())
+    Ok(serde_json::from_str(Box::<RawValue>::deserialize(deserializer)?.get()).ok())
 }
 
 /// For fields where `null` is a value, and differs from leaving the field out.

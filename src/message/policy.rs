@@ -50,6 +50,9 @@ impl Settings {
 
     /// With a dictionary, replaces a synonym and refuses an unknown name. Routing never guesses.
     pub(crate) fn resolve_capability(&self, field: &str, name: &mut String) -> Result<()> {
+        if self.capabilities.is_empty() {
+            return Ok(());
+        }
         if let Some(canonical) = self.canonical(name) {
             name.clone_from(canonical);
             return Ok(());

@@ -108,6 +108,8 @@ pub struct Settings {
     pub max_segment_bytes: u64,
     /// The least log space held back, so that work in progress can finish on a full disk.
     pub reserve_bytes: u64,
+    /// Once commits are this large, new segments are only reserved, and not written with zeros first.
+    pub large_group_bytes: u64,
     /// Memory for the newest part of the log.
     pub log_cache_bytes: u64,
     /// Memory for index pages.
@@ -167,6 +169,7 @@ impl Default for Settings {
             min_segment_bytes: MIB,
             max_segment_bytes: 32 * MIB,
             reserve_bytes: MIB,
+            large_group_bytes: 24 * KIB,
             log_cache_bytes: 4 * MIB,
             index_cache_bytes: 16 * MIB,
             checkpoint_bytes: 16 * MIB,

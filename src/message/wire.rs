@@ -1,9 +1,10 @@
 //! The frames of the session protocol that go to an agent, and how a client writes and reads its own.
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use super::{
-    Command, Error, Fault, Json, LeaseId, Message, Page, Reply, Report, Result, Settings, present,
+    Command, Error, Fault, Json, LeaseId, Message, Page, Reply, Report, Result, Settings, from_json,
 };
 
 /// Tells a child that its standard input, the pipe with this inode, is a session.
@@ -12,6 +13,9 @@ pub(crate) const SESSION_VARIABLE: &str = "TAPEBUS_SESSION";
 pub(crate) const REPLAY_VARIABLE: &str = "TAPEBUS_REPLAY";
 /// The agent that the session is for.
 pub(crate) const AGENT_VARIABLE: &str = "TAPEBUS_AGENT";
+
+/// Enough for most lines, apart from their payloads.
+const LINE_BYTES: usize = 192;
 
 /// A line to an agent.
 #[derive(Serialize)]
@@ -43,10 +47,28 @@ pub(crate) enum ToAgent<'a> {
 
 impl ToAgent<'_> {
     pub fn line(&self) -> String {
-        let mut line = serde_json::to_string(self).expect("frames are JSON");
-        line.push('\n');
-        line
+        let mut line = Vec::with_capacity(LINE_BYTES);
+        serde_json::to_writer(&mut line, self).expect("frames are JSON");
+        finish(line, &["\n"])
     }
+
+    /// A delivery's line. Its payload was checked when it was stored, and is not read again.
+    pub fn delivery(lease: LeaseId, attempt: u32, message: &Message) -> String {
+        const END: &str = "null}}";
+        let envelope = &Message { payload: Json::default(), ..message.clone() };
+        let mut line = Vec::with_capacity(2 * LINE_BYTES + message.payload.size());
+        serde_json::to_writer(&mut line, &ToAgent::Deliver { lease, attempt, message: envelope })
+            .expect("frames are JSON");
+        assert!(line.ends_with(END.as_bytes()), "the payload comes last");
+        line.truncate(line.len() - END.len());
+        finish(line, &[message.payload.as_str(), "}}\n"])
+    }
+}
+
+fn finish(line: Vec<u8>, rest: &[&str]) -> String {
+    let mut line = String::from_utf8(line).expect("serde_json writes UTF-8");
+    line.extend(rest.iter().copied());
+    line
 }
 
 /// Any of those lines, as a client reads it.
@@ -54,8 +76,8 @@ impl ToAgent<'_> {
 pub(crate) struct FromBus<'a> {
     pub op: &'a str,
     pub r#ref: Option<u64>,
-    #[serde(default, deserialize_with = "present")]
-    pub result: Option<Json>,
+    #[serde(borrow)]
+    pub result: Option<&'a RawValue>,
     pub error: Option<Refusal>,
     pub lease: Option<LeaseId>,
     pub attempt: Option<u32>,
@@ -99,7 +121,7 @@ impl std::str::FromStr for Command {
 
     /// Reads `{"op": {fields}}`.
     fn from_str(text: &str) -> Result<Self> {
-        super::from_json(text)
+        from_json(text)
     }
 }
 
@@ -115,65 +137,73 @@ impl Command {
                 value.as_str(),
             ]);
         }
-        super::from_json(&(text + "}}"))
+        from_json(&(text + "}}"))
     }
 
     /// The command as a line.
-    pub(crate) fn frame(&self, reference: Option<u64>) -> Result<String> {
-        let text =
-            serde_json::to_string(self).map_err(|error| Error::Invalid(error.to_string()))?;
-        // It is `{"op":{fields}}`, and no op has a colon in its name.
-        let (op, fields) =
-            text[1..text.len() - 2].split_once(":{").expect("every command has fields");
-        let reference =
-            reference.map_or(String::new(), |reference| format!(r#","ref":{reference}"#));
-        Ok([r#"{"op":"#, op, &reference, if fields.is_empty() { "" } else { "," }, fields, "}\n"]
-            .concat())
+    pub(crate) fn frame(&mut self, reference: Option<u64>) -> Result<String> {
+        const START: &[u8] = br#"{"op""#;
+        let content: usize = self.outgoing().iter().map(|message| message.payload.size()).sum();
+        let mut line = Vec::with_capacity(LINE_BYTES + content);
+        line.extend(START);
+        serde_json::to_writer(&mut line, self)
+            .map_err(|error| Error::Invalid(error.to_string()))?;
+        // That added `{"name":{fields}}`, which is flattened in place. No name has a colon.
+        let colon = memchr::memchr(b':', &line).expect("every command has fields");
+        line.truncate(line.len() - 2);
+        let comma = if line.len() > colon + 2 { b',' } else { b' ' };
+        (line[START.len()], line[colon], line[colon + 1]) = (b':', comma, b' ');
+        if let Some(reference) = reference {
+            line.extend(br#","ref":"#);
+            serde_json::to_writer(&mut line, &reference).expect("a number is JSON");
+        }
+        Ok(finish(line, &["}\n"]))
     }
 
     /// How to read its reply, which on the wire does not say what kind it is.
-    pub(crate) fn reply_reader(&self) -> fn(Json) -> Result<Reply> {
+    pub(crate) fn reply_reader(&self) -> fn(&str) -> Result<Reply> {
         match self {
-            Self::Publish { .. } => |json| json.parse().map(Reply::Receipt),
-            Self::PublishAll { .. } => |json| json.parse().map(Reply::Published),
+            Self::Publish { .. } => |json| from_json(json).map(Reply::Receipt),
+            Self::PublishAll { .. } => |json| from_json(json).map(Reply::Published),
             Self::Request { .. } | Self::Outcome { .. } | Self::WaitFor { .. } => {
-                |json| Ok(Reply::Result(json))
+                |json| from_json(json).map(Reply::Result)
             }
-            Self::Step { .. } => |json| json.parse().map(Reply::Step),
-            Self::Watch { .. } => |json| json.parse().map(Reply::Streamed),
+            Self::Step { .. } => |json| from_json(json).map(Reply::Step),
+            Self::Watch { .. } => |json| from_json(json).map(Reply::Streamed),
             Self::Context { .. } | Self::ReadContext { .. } => {
-                |json| json.parse().map(Reply::Context)
+                |json| from_json(json).map(Reply::Context)
             }
             Self::Show { .. } => {
-                |json| Ok(Reply::Report(Box::new(json.parse::<Report>()?.settled())))
+                |json| Ok(Reply::Report(Box::new(from_json::<Report>(json)?.settled())))
             }
-            Self::Count { .. } => |json| json.parse().map(Reply::Counted),
-            Self::Trace { .. } => |json| json.parse().map(Reply::Trace),
-            Self::Stats {} => |json| json.parse().map(Reply::Stats),
+            Self::Count { .. } => |json| from_json(json).map(Reply::Counted),
+            Self::Trace { .. } => |json| from_json(json).map(Reply::Trace),
+            Self::Stats {} => |json| from_json(json).map(Reply::Stats),
             Self::List { .. } | Self::Find { .. } | Self::ScopeMessages { .. } => |json| {
-                let page: Page = json.parse()?;
+                let page: Page = from_json(json)?;
                 Ok(Reply::Page(Page {
                     reports: page.reports.into_iter().map(Report::settled).collect(),
                     ..page
                 }))
             },
-            Self::DeadLetter { .. } => |json| json.parse().map(Reply::DeadLetter),
-            Self::Status {} => |json| json.parse().map(Reply::Status),
-            Self::Agents { .. } => |json| json.parse().map(Reply::Agents),
-            Self::Scopes {} => |json| json.parse().map(Reply::Scopes),
-            Self::PutPart { .. } => |json| json.parse().map(Reply::Upload),
-            Self::PutArtifact { .. } => |json| json.parse().map(Reply::Attachment),
-            Self::ReadArtifact { .. } => |json| json.parse().map(Reply::Part),
+            Self::DeadLetter { .. } => |json| from_json(json).map(Reply::DeadLetter),
+            Self::Status {} => |json| from_json(json).map(Reply::Status),
+            Self::Agents { .. } => |json| from_json(json).map(Reply::Agents),
+            Self::Scopes {} => |json| from_json(json).map(Reply::Scopes),
+            Self::PutPart { .. } => |json| from_json(json).map(Reply::Upload),
+            Self::PutArtifact { .. } => |json| from_json(json).map(Reply::Attachment),
+            Self::ReadArtifact { .. } => |json| from_json(json).map(Reply::Part),
             Self::AddToken { .. } | Self::Authenticate { .. } => {
-                |json| json.parse().map(Reply::Token)
+                |json| from_json(json).map(Reply::Token)
             }
-            Self::Tokens {} => |json| json.parse().map(Reply::Tokens),
-            Self::Events { .. } => |json| json.parse().map(Reply::Happenings),
+            Self::Tokens {} => |json| from_json(json).map(Reply::Tokens),
+            Self::Events { .. } => |json| from_json(json).map(Reply::Happenings),
             Self::Settings {} => |json| {
-                Settings::of_any_version(&json).map(|settings| Reply::Settings(settings.into()))
+                Settings::of_any_version(&from_json(json)?)
+                    .map(|settings| Reply::Settings(settings.into()))
             },
-            Self::Verify {} | Self::Backup { .. } => |json| Ok(Reply::Result(json)),
-            _ => |json| Ok(json.parse::<Option<u64>>()?.map_or(Reply::Done, Reply::Number)),
+            Self::Verify {} | Self::Backup { .. } => |json| from_json(json).map(Reply::Result),
+            _ => |json| Ok(from_json::<Option<u64>>(json)?.map_or(Reply::Done, Reply::Number)),
         }
     }
 

@@ -18,7 +18,7 @@ use super::http::{App, Caller};
 use super::listener::Place;
 use crate::bus::{Bus, Inbox, Incoming};
 use crate::client::CALLS_IN_FLIGHT;
-use crate::client::packets::{PACKET_BYTES, queue};
+use crate::client::packets::{PACKET_BYTES, READ_BYTES, lines, queue};
 use crate::message::{Command, Error, Json, Location, Reply, Result, ToAgent};
 use crate::session::{Frame, Session, reply_line};
 
@@ -32,7 +32,8 @@ pub(super) async fn upgrade(
         upgrade.map_err(|error| Error::Invalid(error.body_text()))?,
         bus.settings().max_frame_bytes() as usize,
     );
-    let upgrade = upgrade.read_buffer_size(16 << 10).max_message_size(limit).max_frame_size(limit);
+    let upgrade =
+        upgrade.read_buffer_size(READ_BYTES).max_message_size(limit).max_frame_size(limit);
     Ok(upgrade.on_upgrade(async move |socket| {
         let _place = place;
         Connection {
@@ -126,13 +127,12 @@ impl Connection {
     }
 
     async fn hear(&mut self, packet: &[u8]) {
+        let mut lines: Vec<_> = lines(packet).collect();
         // One pretty-printed object is as good as lines.
-        let is_one_object = memchr::memchr(b'\n', packet.trim_ascii()).is_some()
-            && serde_json::from_slice::<serde::de::IgnoredAny>(packet).is_ok();
-        for line in packet
-            .split(|byte| *byte == b'\n' && !is_one_object)
-            .filter(|line| !line.trim_ascii().is_empty())
-        {
+        if lines.len() > 1 && serde_json::from_slice::<serde::de::IgnoredAny>(packet).is_ok() {
+            lines.splice(.., std::iter::once(0..packet.len()));
+        }
+        for line in lines.into_iter().map(|line| &packet[line]) {
             let Some(mut frame) = Frame::parse(line) else {
                 let refusal = Err(Error::Invalid("a frame is a JSON object with an `op`".into()));
                 self.outgoing.extend(Some(reply_line(&Json::default(), &refusal)));

@@ -3,6 +3,7 @@ use std::fmt;
 use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
 
+use super::flat::Flat;
 use crate::message::{Command, Error, Json, LeaseId, Result};
 
 /// A line from an agent: `op` names a [`Command`], and the other members are its fields.
@@ -22,6 +23,31 @@ impl Frame {
     /// `None` for a line that is no frame, such as a stray print.
     pub fn parse(line: &[u8]) -> Option<Self> {
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+        match Flat::read(line) {
+            Some(Flat { op, reference, lease, command }) => {
+                Some(Self::new(op, reference, lease, Ok(command)))
+            }
+            None => Self::piece_together(line),
+        }
+    }
+
+    fn new(
+        op: &str,
+        reference: Option<Json>,
+        lease: Option<LeaseId>,
+        command: Result<Command>,
+    ) -> Self {
+        let reference = reference.filter(|reference| *reference != Json::default());
+        Self {
+            reference,
+            lease,
+            ends_attempt: ["complete", "fail", "abandon"].contains(&op),
+            command,
+        }
+    }
+
+    /// Reads members in any order, and says what is wrong with them.
+    fn piece_together(line: &[u8]) -> Option<Self> {
         // The members before a syntax error still say whose answer it was, so that the attempt can
         // fail at once with the cause. Python writes NaN, for one.
         let mut members = Vec::new();
@@ -30,10 +56,10 @@ impl Frame {
         let mut take =
             |name| Some(members.remove(members.iter().position(|(held, _)| held == name)?).1);
         let op: String = take("op")?.parse().ok()?;
-        let reference = take("ref").filter(|reference| *reference != Json::default());
+        let reference = take("ref");
         if ["deliver", "reply"].contains(&op.as_str())
             || (op == "cancel"
-                && reference.is_none()
+                && reference.as_ref().is_none_or(|reference| *reference == Json::default())
                 && members.iter().any(|(name, _)| name == "reason"))
         {
             // The agent printed what it was sent.
@@ -47,12 +73,7 @@ impl Frame {
             Ok(()) => Command::from_parts(&op, &members),
             Err(error) => Err(Error::Invalid(format!("the {op} frame is not valid JSON: {error}"))),
         };
-        Some(Self {
-            reference,
-            lease,
-            ends_attempt: ["complete", "fail", "abandon"].contains(&op.as_str()),
-            command,
-        })
+        Some(Self::new(&op, reference, lease, command))
     }
 }
 
@@ -95,6 +116,23 @@ mod tests {
         let frame = Frame::parse(b"{\"result\": {\"z\": 1.50, \"a\": 1e2}, \"op\": \"complete\", \"lease\": \"7-1\"}\r\n").unwrap();
         let Ok(Command::Complete { result, .. }) = frame.command else { panic!("{frame:?}") };
         assert_eq!(result.as_str(), r#"{"z":1.50,"a":1e2}"#);
+    }
+
+    #[test]
+    fn both_ways_of_reading_a_frame_agree() {
+        for line in [
+            r#"{"op":"publish","message":{"target":{"type":"role","name":"a"},"payload":[1.50]},"ref":7}"#,
+            r#"{"op":"request","ref":"x","lease":"7-1","message":{"target":[],"meta":{"ref":1}}}"#,
+            r#"{"op":"publish","lease":null,"ref":null,"message":{"target":[]}}"#,
+            r#"{"op":"complete","lease":"7-1","result":null}"#,
+            r#"{"op":"register","agent_id":"a","ref":{"n":1}}"#,
+            r#"{"op":"status"}"#,
+        ] {
+            assert!(Flat::read(line.as_bytes()).is_some(), "{line}");
+            let [fast, slow] =
+                [Frame::parse, Frame::piece_together].map(|read| read(line.as_bytes()));
+            assert_eq!(format!("{fast:?}"), format!("{slow:?}"));
+        }
     }
 
     #[test]

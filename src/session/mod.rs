@@ -5,6 +5,7 @@
 mod child;
 #[cfg(feature = "process")]
 mod exec;
+mod flat;
 mod frame;
 #[cfg(feature = "process")]
 mod program;
@@ -73,12 +74,7 @@ impl Session {
         match incoming {
             Incoming::Delivery(delivery) => {
                 self.deliveries.insert(delivery.lease(), delivery.clone());
-                ToAgent::Deliver {
-                    lease: delivery.lease(),
-                    attempt: delivery.attempt(),
-                    message: delivery.message(),
-                }
-                .line()
+                ToAgent::delivery(delivery.lease(), delivery.attempt(), delivery.message())
             }
             Incoming::Cancel { lease, reason } => {
                 self.forget(*lease);

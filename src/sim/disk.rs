@@ -337,12 +337,12 @@ impl File for SimFile {
         self.state().map(|_| self.inode.lock().cached.len() as u64)
     }
 
-    fn resize(&self, size: u64) -> io::Result<()> {
+    fn resize(&self, size: u64) -> io::Result<bool> {
         let mut state = self.state()?;
         state.step()?.then_some(()).ok_or_else(injected)?;
         self.grow(&state, size as usize)?;
         self.inode.lock().cached.truncate(size as usize);
-        Ok(())
+        Ok(true)
     }
 
     fn sync(&self) -> io::Result<()> {

@@ -102,7 +102,7 @@ pub fn recovery(mut input: &[u8]) {
             .open(&format!("{}/{}", log::DIRECTORY, names[usize::from(kind) % names.len()]))
             .unwrap();
         if bytes.is_empty() {
-            file.resize(place)
+            file.resize(place).map(drop)
         } else {
             file.write_all_at(bytes, place % (12 << 10))
         }

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 
 use super::disk::SimDisk;
 use crate::broker::Push;
-use crate::engine::{Call, Clock, Crew, Engine, Job, Lane, Machine, PendingReply, Responder};
+use crate::engine::{Call, Clock, Crew, Engine, Job, Lane, Machine, Pace, PendingReply, Responder};
 use crate::message::{Caller, Command, Reply, Result, SessionId, Settings};
 
 /// 2030-01-01, in microseconds.
@@ -19,6 +19,7 @@ pub(crate) struct Rig {
     pub clock: Arc<SimClock>,
     pub crew: Arc<SimCrew>,
     pub settings: Settings,
+    pub pace: Pace,
     engine: Option<Engine>,
     random: fastrand::Rng,
     sessions: u64,
@@ -31,6 +32,7 @@ impl Rig {
             min_segment_bytes: 8 << 10,
             max_segment_bytes: 32 << 10,
             reserve_bytes: 16 << 10,
+            large_group_bytes: 512,
             log_cache_bytes: 2 << 10,
             index_cache_bytes: 16 << 10,
             checkpoint_bytes: 4 << 10,
@@ -43,6 +45,7 @@ impl Rig {
             clock: Arc::default(),
             crew: Arc::default(),
             settings,
+            pace: Pace::Quiet,
             engine: None,
             random,
             sessions: 0,
@@ -108,13 +111,15 @@ impl Rig {
 
     pub fn submit(&mut self, caller: &Arc<Caller>, command: Command) -> PendingReply {
         let (responder, awaited) = Responder::new();
-        self.engine().submit(Call { caller: caller.clone(), command, responder: Some(responder) });
+        let call = Call { caller: caller.clone(), command, responder: Some(responder) };
+        self.engine().submit([call].into_iter());
         awaited
     }
 
     /// One turn of the engine. Returns how long it would sleep.
     pub fn turn(&mut self) -> Option<Duration> {
-        self.engine().turn()
+        let pace = self.pace;
+        self.engine().turn(pace)
     }
 
     /// Runs the engine and its helpers until all wait for time or a command.

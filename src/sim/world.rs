@@ -14,7 +14,7 @@ use super::stepper::Stepper;
 use super::{CRASHES_PER_RUN, Tally};
 use crate::broker::Push;
 use crate::disk::Disk;
-use crate::engine::{Lane, PendingReply};
+use crate::engine::{Lane, Pace, PendingReply};
 use crate::log::{Recovery, Segments, Stop};
 use crate::message::{
     Ack, Caller, Command, ContextChange, Control, Data, Error, Failure, Grant, Json, LeaseId,
@@ -169,6 +169,7 @@ impl World {
     }
 
     fn work(&mut self) -> Checked {
+        self.rig.pace = if self.one_in(2) { Pace::Busy } else { Pace::Quiet };
         self.plan_mishap(150);
         if self.one_in(6) {
             self.rig.disk.set_capacity(self.rig.disk.used() + self.random.u64(..20_000));
@@ -177,7 +178,7 @@ impl World {
             if self.rig.disk.is_halted() {
                 break;
             }
-            match self.random.u8(..26) {
+            match self.random.u8(..28) {
                 0..6 => self.publish(),
                 20 if self.one_in(2) => self.stepper.publish(&mut self.rig),
                 20 => self.stepper.signal_any(&mut self.rig, &mut self.random),
@@ -189,6 +190,7 @@ impl World {
                 14..16 => {
                     self.rig.crew.run_one(Lane::ALL[self.random.usize(..Lane::ALL.len())]);
                 }
+                26.. => drop(self.rig.crew.run_one(Lane::Log)),
                 _ => drop(self.rig.turn()),
             }
             self.listen()?;

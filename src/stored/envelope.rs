@@ -156,6 +156,17 @@ pub(crate) enum Parcel {
     Open(Box<Message>),
 }
 
+/// The memory that parcels are cut from, so that each needs no allocation of its own.
+#[derive(Default)]
+pub(crate) struct Parcels([BytesMut; 4]);
+
+impl Parcels {
+    /// Moves on to memory that agents have done with, so that no two cores count its users at once.
+    pub fn rotate(&mut self) {
+        self.0.rotate_left(1);
+    }
+}
+
 impl Parcel {
     /// About what it takes in memory.
     pub fn bytes(&self) -> u64 {
@@ -191,8 +202,11 @@ impl Entry {
             .ok_or_else(|| contents.damaged(self.envelope))
     }
 
-    /// Cuts the parcel's bytes from `pool`.
-    pub fn parcel(&self, contents: &dyn Contents, pool: &mut BytesMut) -> Result<Parcel> {
+    pub fn parcel(
+        &self,
+        contents: &dyn Contents,
+        Parcels([pool, ..]): &mut Parcels,
+    ) -> Result<Parcel> {
         let bytes = contents.bytes(self.envelope)?;
         if bytes.len() > POOL_BYTES {
             return Ok(Parcel::Sealed(self.stamp(), bytes.into_owned().into()));

@@ -17,7 +17,7 @@ mod view;
 
 pub(crate) use body::{Body, Contents, Extent};
 pub(crate) use entry::{Attempt, Ending, Entry, Phase, Pin, Term};
-pub(crate) use envelope::Parcel;
+pub(crate) use envelope::{Parcel, Parcels};
 pub(crate) use event::{Event, Finished, Totals};
 pub(crate) use fact::{
     Addressee, AgentRecord, Belonging, Blob, Cancellation, Fact, FactKey, HoldMode, ScopeRecord,
@@ -28,7 +28,8 @@ pub(crate) use view::{ContextChain, FailureNote, Joined, outcomes};
 
 /// Appends a value's encoding.
 pub(crate) fn encode_into(value: &impl serde::Serialize, out: &mut Vec<u8>) {
-    postcard::to_io(value, out).expect("stored types encode, and a Vec takes any length");
+    *out = postcard::to_extend(value, std::mem::take(out))
+        .expect("stored types encode, and a Vec takes any length");
 }
 
 pub(crate) fn encode(value: &impl serde::Serialize) -> Vec<u8> {

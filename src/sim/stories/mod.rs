@@ -1,6 +1,7 @@
 //! The bus's behaviour, told as stories on a simulated disk and clock.
 
 mod artifacts;
+mod commits;
 mod contexts;
 mod control;
 mod crashes;

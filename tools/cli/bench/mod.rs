@@ -26,6 +26,9 @@ pub struct Bench {
     /// Give each message a random id, as callers who choose their own do
     #[arg(long)]
     random_ids: bool,
+    /// Publish this many a second, and count latency from when each was due [default: flat out]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    rate: Option<u32>,
 }
 
 impl Bench {
@@ -36,8 +39,10 @@ impl Bench {
         } else {
             Bus::open(&scratch).await?
         };
-        let Self { workload, callers, seconds: duration, bytes, random_ids } = self;
-        let load = Load { workload, callers, duration, bytes: bytes as usize, random_ids };
+        let Self { workload, callers, seconds: duration, bytes, random_ids, rate: per_second } =
+            self;
+        let load =
+            Load { workload, callers, duration, bytes: bytes as usize, random_ids, per_second };
         let measured = load.run(Tapebus::new(bus.clone())).await?;
         bus.close().await?;
         Ok(global.print(&measured, |measured| {

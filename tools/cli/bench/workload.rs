@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::task::{JoinSet, LocalSet};
 
 /// A run of publishes ends here, short of the bus's limit on unfinished messages.
-const MOST_UNFINISHED: u64 = 850_000;
+const MOST_UNFINISHED: u32 = 850_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Workload {
@@ -44,6 +44,9 @@ pub struct Load {
     pub duration: Duration,
     pub bytes: usize,
     pub random_ids: bool,
+    /// Publishes this many a second, whether or not the queue keeps up. Otherwise each caller
+    /// publishes again as soon as it is answered.
+    pub per_second: Option<u32>,
 }
 
 #[derive(Serialize)]
@@ -55,53 +58,60 @@ pub struct Measured {
 }
 
 impl Measured {
-    /// The run with the median rate. Only the side-by-side benchmarks repeat runs.
-    #[allow(dead_code)]
-    pub fn median(mut runs: Vec<Self>) -> Self {
-        runs.sort_by(|a, b| a.per_second.total_cmp(&b.per_second));
-        runs.swap_remove(runs.len() / 2)
+    pub fn of(latencies: &Histogram<u64>, elapsed: Duration) -> Self {
+        Self {
+            operations: latencies.len(),
+            per_second: (latencies.len() as f64 / elapsed.as_secs_f64()).round(),
+            p50_us: latencies.value_at_quantile(0.5),
+            p99_us: latencies.value_at_quantile(0.99),
+        }
     }
 }
 
 struct Run<Q> {
     load: Load,
     queue: Q,
+    text: String,
     started: Instant,
-    unfinished: Semaphore,
+    /// How many more tasks may be unfinished.
+    room: Semaphore,
     latencies: RefCell<Histogram<u64>>,
 }
 
 /// A payload starts with the microsecond at which it was published, in a field of fixed width.
 const STAMP: std::ops::Range<usize> = 7..19;
+/// The finest that tokio's timers go.
+const TICK: Duration = Duration::from_millis(1);
 
 impl Load {
     pub async fn run<Q: Queue>(self, queue: Q) -> Result<Measured> {
-        let unfinished = Semaphore::new(4 * self.callers as usize);
+        let text = std::iter::repeat_with(fastrand::alphanumeric);
         let run = Rc::new(Run {
             load: self,
             queue,
+            text: text.take(self.bytes.saturating_sub(STAMP.end + 12)).collect(),
             started: Instant::now(),
-            unfinished,
+            room: Semaphore::new(self.most_unfinished() as usize),
             latencies: Histogram::new(3)?.into(),
         });
         LocalSet::new().run_until(run.clone().drive()).await?;
-        let (elapsed, latencies) = (run.started.elapsed(), run.latencies.borrow());
-        Ok(Measured {
-            operations: latencies.len(),
-            per_second: (latencies.len() as f64 / elapsed.as_secs_f64()).round(),
-            p50_us: latencies.value_at_quantile(0.5),
-            p99_us: latencies.value_at_quantile(0.99),
-        })
+        Ok(Measured::of(&run.latencies.borrow(), run.started.elapsed()))
+    }
+
+    fn most_unfinished(self) -> u32 {
+        if self.per_second.is_some() { MOST_UNFINISHED } else { 4 * self.callers }
     }
 }
 
 impl<Q: Queue> Run<Q> {
     async fn drive(self: Rc<Self>) -> Result<()> {
-        let mut publishers = JoinSet::new();
-        (0..self.load.callers).for_each(|_| drop(publishers.spawn_local(self.clone().publish())));
         let finishing = async {
+            let publishers = match self.load.per_second {
+                Some(per_second) => self.publish_at(per_second).await?,
+                None => self.publish_flat_out(),
+            };
             publishers.join_all().await.into_iter().collect::<Result<()>>()?;
-            Ok(self.unfinished.acquire_many(4 * self.load.callers).await.map(drop)?)
+            Ok(self.room.acquire_many(self.load.most_unfinished()).await.map(drop)?)
         };
         match self.load.workload {
             Workload::Publish => finishing.await,
@@ -112,25 +122,54 @@ impl<Q: Queue> Run<Q> {
         }
     }
 
-    async fn publish(self: Rc<Self>) -> Result<()> {
-        let Load { workload, duration, bytes, random_ids, .. } = self.load;
-        let text: String = std::iter::repeat_with(fastrand::alphanumeric)
-            .take(bytes.saturating_sub(STAMP.end + 12))
-            .collect();
-        while self.started.elapsed() < duration {
-            match workload {
-                Workload::Task => self.unfinished.acquire().await?.forget(),
-                Workload::Publish if self.latencies.borrow().len() >= MOST_UNFINISHED => break,
-                Workload::Publish => {}
+    fn publish_flat_out(self: &Rc<Self>) -> JoinSet<Result<()>> {
+        let mut callers = JoinSet::new();
+        for run in std::iter::repeat_n(self.clone(), self.load.callers as usize) {
+            callers.spawn_local(async move {
+                while run.started.elapsed() < run.load.duration && !run.has_filled_the_bus() {
+                    run.publish(None).await?;
+                }
+                Ok(())
+            });
+        }
+        callers
+    }
+
+    /// Latency counts from when a publish was due, so that a stall shows in all that it held up.
+    async fn publish_at(self: &Rc<Self>, per_second: u32) -> Result<JoinSet<Result<()>>> {
+        let (mut calls, mut made) = (JoinSet::new(), 0);
+        let mut ticks = tokio::time::interval_at(self.started.into(), TICK);
+        loop {
+            let due = ticks.tick().await.into_std() - self.started;
+            if due >= self.load.duration || self.has_filled_the_bus() {
+                return Ok(calls);
             }
-            let (id, stamp) =
-                (random_ids.then(|| format!("{:032x}", fastrand::u128(..))), self.micros());
-            self.queue
-                .publish(id, [&format!(r#"{{"at":"{stamp:012}","text":""#), &*text, "\"}"].concat())
-                .await?;
-            if workload == Workload::Publish {
-                self.record_since(stamp)?;
+            let wanted = (due.as_secs_f64() * f64::from(per_second)) as u64;
+            for _ in std::mem::replace(&mut made, wanted)..wanted {
+                let run = self.clone();
+                calls.spawn_local(async move { run.publish(Some(due.as_micros() as u64)).await });
             }
+            while let Some(published) = calls.try_join_next() {
+                published??;
+            }
+        }
+    }
+
+    fn has_filled_the_bus(&self) -> bool {
+        self.load.workload == Workload::Publish
+            && self.latencies.borrow().len() >= MOST_UNFINISHED.into()
+    }
+
+    async fn publish(&self, due: Option<u64>) -> Result<()> {
+        if self.load.workload == Workload::Task {
+            self.room.acquire().await?.forget();
+        }
+        let id = self.load.random_ids.then(|| format!("{:032x}", fastrand::u128(..)));
+        let stamp = due.unwrap_or_else(|| self.micros());
+        let payload = [&format!(r#"{{"at":"{stamp:012}","text":""#), &*self.text, "\"}"].concat();
+        self.queue.publish(id, payload).await?;
+        if self.load.workload == Workload::Publish {
+            self.record_since(stamp)?;
         }
         Ok(())
     }
@@ -151,7 +190,7 @@ impl<Q: Queue> Run<Q> {
     async fn complete(self: Rc<Self>, job: Q::Job) -> Result<()> {
         let stamp = Q::payload(&job)[STAMP].parse()?;
         self.queue.complete(job).await?;
-        self.unfinished.add_permits(1);
+        self.room.add_permits(1);
         self.record_since(stamp)
     }
 
