@@ -28,6 +28,7 @@ mod ledger;
 mod notices;
 mod outage;
 mod overload;
+mod problems;
 mod publish;
 mod queries;
 mod queue;

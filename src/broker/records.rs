@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::Broker;
-use super::status::first_line;
+use super::problems::first_line;
 use crate::message::{
     AttemptOutcome, Json, Key, Name, Seq, Stats, Tallies, Target, TargetKind, Usage,
 };

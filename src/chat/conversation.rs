@@ -1,137 +1,18 @@
 //! A handler's chat with its model: the tool loop, with each call a durable step.
 
-use std::any::Any;
-use std::sync::{Arc, OnceLock};
-
 use futures_util::future::join_all;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use super::registry::DEFAULT;
-use super::turn::as_text;
-use super::{ModelReply, ModelRequest, Models, Role, ToolCall, Turn, Usage, Watchers};
-use crate::agent::{Agent, Extension, Handler, Kit, Tool, boxed};
+use super::voice::Voice;
+use super::{ModelReply, ModelRequest, Prompt, Role, ToolCall, Turn, Usage, Watchers};
+use crate::agent::Tool;
 use crate::bus::Delivery;
 use crate::message::{Error, Failure, Json, Message, Result, from_json, kind};
 
 /// The target of every `model_call`. Which model was asked for is in its payload.
 const TARGET: &str = "model";
-
-type Check = Arc<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
-
-/// What to ask a model. Whatever is not set here is the agent's own.
-#[derive(Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Prompt {
-    messages: Vec<Turn>,
-    model: Option<String>,
-    system: Option<String>,
-    tools: Option<Vec<String>>,
-    output_schema: Option<Json>,
-    temperature: Option<f64>,
-    max_tokens: Option<u32>,
-    max_rounds: u32,
-    stream: bool,
-    #[serde(skip)]
-    check: Option<Check>,
-}
-
-impl Default for Prompt {
-    fn default() -> Self {
-        Self {
-            messages: Vec::new(),
-            model: None,
-            system: None,
-            tools: None,
-            output_schema: None,
-            temperature: None,
-            max_tokens: None,
-            max_rounds: 25,
-            stream: true,
-            check: None,
-        }
-    }
-}
-
-impl From<Vec<Turn>> for Prompt {
-    fn from(messages: Vec<Turn>) -> Self {
-        Self { messages, ..Self::default() }
-    }
-}
-
-impl From<String> for Prompt {
-    fn from(text: String) -> Self {
-        vec![Turn::user(text)].into()
-    }
-}
-
-impl From<&str> for Prompt {
-    fn from(text: &str) -> Self {
-        text.to_owned().into()
-    }
-}
-
-impl Prompt {
-    /// Asks another model.
-    pub fn model(self, name: impl Into<String>) -> Self {
-        Self { model: Some(name.into()), ..self }
-    }
-
-    /// Gives another system prompt. An empty one is none.
-    pub fn system(self, text: impl Into<String>) -> Self {
-        Self { system: Some(text.into()), ..self }
-    }
-
-    /// Offers only these of the agent's tools.
-    pub fn tools<'a>(self, names: impl IntoIterator<Item = &'a str>) -> Self {
-        Self { tools: Some(names.into_iter().map(Into::into).collect()), ..self }
-    }
-
-    /// Sets how freely the model samples.
-    pub fn temperature(self, temperature: f64) -> Self {
-        Self { temperature: Some(temperature), ..self }
-    }
-
-    /// Limits each reply. Text that is cut off here is an answer, marked as truncated; text that is
-    /// cut off at any other limit is invalid output.
-    pub fn max_tokens(self, max_tokens: u32) -> Self {
-        Self { max_tokens: Some(max_tokens), ..self }
-    }
-
-    /// Sets how often the model is asked before it must have stopped calling tools. The default is 25.
-    pub fn max_rounds(self, max_rounds: u32) -> Self {
-        Self { max_rounds, ..self }
-    }
-
-    /// Whether text goes to watchers as it comes. The default is that it does.
-    pub fn stream(self, stream: bool) -> Self {
-        Self { stream, ..self }
-    }
-
-    /// Has a final text that `check` finds fault with count as invalid output, which is not stored
-    /// as a result. So the model is asked again if the message is redriven.
-    pub fn checked_by(
-        self,
-        check: impl Fn(&str) -> Result<(), String> + Send + Sync + 'static,
-    ) -> Self {
-        Self { check: Some(Arc::new(check)), ..self }
-    }
-
-    fn find_fault(&self, reply: &ModelReply) -> Result<(), String> {
-        let Turn { content, tool_calls, .. } = &reply.message;
-        if reply.truncated && (self.max_tokens.is_none() || !tool_calls.is_empty()) {
-            return Err("it stopped at its limit on tokens".into());
-        }
-        if let Some(call) = tool_calls.iter().find(|call| !call.arguments.is_object()) {
-            let excerpt: String = as_text(&call.arguments).chars().take(200).collect();
-            return Err(format!("the arguments for {} are no JSON object: {excerpt}", call.name));
-        }
-        match &self.check {
-            Some(check) if tool_calls.is_empty() => check(content),
-            _ => Ok(()),
-        }
-    }
-}
 
 /// How a chat ended.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -145,65 +26,6 @@ pub struct Answer {
     pub turns: Vec<Turn>,
     /// What all of it cost.
     pub usage: Usage,
-}
-
-/// What an agent declares of its model.
-#[derive(Clone, Default)]
-struct Voice {
-    model: Option<String>,
-    system: Option<String>,
-    models: Option<Models>,
-}
-
-impl Voice {
-    fn models(&self) -> Result<&Models> {
-        static FROM_ENV: OnceLock<Result<Models>> = OnceLock::new();
-        self.models.as_ref().map_or_else(
-            || FROM_ENV.get_or_init(Models::from_env).as_ref().map_err(Clone::clone),
-            Ok,
-        )
-    }
-
-    fn of(kit: &Kit) -> Option<&Self> {
-        (&**kit.extension.as_ref()? as &dyn Any).downcast_ref()
-    }
-}
-
-impl Extension for Voice {
-    fn check(&self) -> Result<()> {
-        self.models()?.get(self.model.as_deref().unwrap_or(DEFAULT)).map(drop)
-    }
-
-    fn handler(&self) -> Option<Handler> {
-        Some(boxed(async |task: Delivery| {
-            Ok(Json::of(&task.chat(as_text(&task.message().payload)).await?.text))
-        }))
-    }
-}
-
-impl Agent {
-    /// Sets its model: `PROVIDER/MODEL`, or a name from its [`Models`]. With no handler of its own,
-    /// it then puts each payload to the model, and gives the text of the answer as its result.
-    pub fn model(self, name: impl Into<String>) -> Self {
-        self.with_voice(|voice| voice.model = Some(name.into()))
-    }
-
-    /// Sets its system prompt.
-    pub fn system(self, text: impl Into<String>) -> Self {
-        self.with_voice(|voice| voice.system = Some(text.into()))
-    }
-
-    /// Gives it a registry, in place of [`Models::from_env`].
-    pub fn models(self, models: Models) -> Self {
-        self.with_voice(|voice| voice.models = Some(models))
-    }
-
-    fn with_voice(mut self, change: impl FnOnce(&mut Voice)) -> Self {
-        let mut voice = Voice::of(&self.kit).cloned().unwrap_or_default();
-        change(&mut voice);
-        self.kit.extension = Some(Arc::new(voice));
-        self
-    }
 }
 
 impl Delivery {

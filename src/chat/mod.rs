@@ -28,6 +28,10 @@ mod provider;
 
 mod registry;
 
+mod prompt;
+
+mod voice;
+
 mod conversation;
 
 mod budget;
@@ -35,9 +39,10 @@ mod budget;
 mod memory;
 
 pub use budget::estimate_tokens;
-pub use conversation::{Answer, Prompt};
+pub use conversation::Answer;
 pub use memory::Memory;
 pub use model::{Model, ModelReply, ModelRequest, Watchers};
+pub use prompt::Prompt;
 
 pub use crate::message::Usage;
 pub use registry::Models;

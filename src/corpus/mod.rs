@@ -2,22 +2,26 @@
 
 mod file;
 mod openai;
+mod reader;
 mod record;
 mod redact;
 mod resend;
 mod values;
+mod writer;
 
 use serde::{Deserialize, Serialize};
 
-pub use file::{Reader, Writer};
-pub(crate) use file::{is_compressed, parse_line};
+pub(crate) use file::is_compressed;
 pub use openai::{ChatImport, Imported, import_openai_chat};
+pub use reader::Reader;
+pub(crate) use reader::parse_line;
 pub use record::{Recorded, record};
 
 pub use crate::message::Filter;
 pub(crate) use redact::{MASK, Redactor, is_masked_form};
 pub use resend::{Pace, Resent, resend};
 pub use values::Values;
+pub use writer::Writer;
 
 use crate::message::{ContextChange, Fault, Json, Message, Part, present};
 

@@ -1,6 +1,8 @@
 //! The vocabulary: envelopes, commands, replies, errors and settings. Nothing here does I/O.
 
+mod artifact;
 mod command;
+mod completion;
 mod context;
 mod envelope;
 mod error;
@@ -16,6 +18,7 @@ mod settings;
 mod stats;
 mod status;
 mod steps;
+mod tallies;
 mod target;
 mod team;
 mod time;
@@ -23,7 +26,9 @@ mod token;
 mod trace;
 mod wire;
 
-pub use command::{Ack, Command, Completion, Failure, Reply, Selection};
+pub use artifact::{Artifact, Attachment, Data, Part};
+pub use command::{Ack, Command, Reply, Selection};
+pub use completion::{Completion, Failure};
 pub use context::{Context, ContextChange, ContextRef, ContextWrite};
 pub use envelope::{Message, kind};
 pub use error::{Damage, Error, Fault, Result};
@@ -41,12 +46,12 @@ pub use report::{
     Receipt, Report, State,
 };
 pub use settings::Settings;
-pub(crate) use stats::Tallies;
 pub use stats::{Flow, Performance, Stats, Usage};
 pub use status::{AgentProfile, AgentStatus, Counts, Lifecycle, Queue, Running, Status};
 pub use steps::{Piece, Step, Streamed};
+pub(crate) use tallies::Tallies;
 pub use target::{Target, TargetKind};
-pub use team::{Artifact, Attachment, Control, Data, Outcome, Part, Scope, topic};
+pub use team::{Control, Outcome, Scope, topic};
 pub(crate) use time::{Now, Time, seconds};
 pub(crate) use token::Credential;
 pub use token::{Grant, Token};

@@ -22,13 +22,13 @@ mod policy;
 mod propose;
 mod renaming;
 mod rules;
+mod session;
 mod shelf;
 mod take;
 mod tape;
 mod verdict;
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -39,23 +39,19 @@ pub use accept::Change;
 pub use diff::Difference;
 pub use html::HtmlReport;
 pub use junit::JunitReport;
+pub use player::Player;
 pub use propose::Proposal;
 pub use rules::Rules;
 pub use verdict::{CaseResult, Cost, Verdict, excerpt};
 
-use self::player::{Session, by_case};
 use self::policy::Policy;
 use self::propose::Noise;
+use self::session::{Session, by_case};
 use self::shelf::{Choice, Shelf};
 use self::tape::Options;
-use crate::agent::Agent;
 use crate::bus::Bus;
 use crate::message::{Error, Result};
-use crate::session::Program;
 
-/// What a program needs in order to start at all. None of these holds a credential.
-const BASIC_VARIABLES: [&str; 7] =
-    ["PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "VIRTUAL_ENV"];
 const MOST_CONCURRENCY: u32 = 4096;
 
 type Listener = Box<dyn FnMut(CaseResult, Progress) -> Result<()> + Send>;
@@ -85,44 +81,6 @@ pub struct Progress {
     pub done: usize,
     /// How many there are.
     pub total: usize,
-}
-
-/// The new version of an agent: an [`Agent`] in this process, or a program.
-pub struct Player(Plays);
-
-enum Plays {
-    Agent(Box<Agent>),
-    Program(Program),
-    Exec(Program),
-}
-
-impl From<Agent> for Player {
-    fn from(agent: Agent) -> Self {
-        Self(Plays::Agent(Box::new(agent)))
-    }
-}
-
-impl Player {
-    /// A program that speaks the session protocol, as every one built on the harness does.
-    ///
-    /// Its other calls cannot be intercepted, so it gets no credentials: only a minimal environment,
-    /// `variables`, and `TAPEBUS_REPLAY=1`.
-    pub fn program(program: Program, variables: Vec<(OsString, OsString)>) -> Self {
-        Self(Plays::Program(confined(program, variables)))
-    }
-
-    /// As [`Player::program`], for a program that is run once for each message.
-    pub fn exec(program: Program, variables: Vec<(OsString, OsString)>) -> Self {
-        Self(Plays::Exec(confined(program, variables)))
-    }
-}
-
-fn confined(program: Program, variables: Vec<(OsString, OsString)>) -> Program {
-    let basic =
-        BASIC_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?)));
-    program.only_environment(
-        basic.chain(variables).chain([(crate::message::REPLAY_VARIABLE.into(), "1".into())]),
-    )
 }
 
 impl Replay {

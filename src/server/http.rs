@@ -1,4 +1,4 @@
-//! From a request to a command, and from its answer to a response.
+//! Routes a request, reads it and carries it out on the bus.
 
 use std::io::{self, Seek};
 use std::sync::Arc;
@@ -8,29 +8,28 @@ use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequestParts, Query, RawPathParams, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::http::{Method, StatusCode, header};
+use axum::response::Response;
 use axum::response::sse::{self, Sse};
-use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, get, on, post};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::io::{ReaderStream, StreamReader};
 use tokio_util::sync::CancellationToken;
 
+use super::caller::{Caller, sign_in};
+use super::response::{answer, json_response, ok, unsniffed};
 use super::routes::{self, Action, Input, ROUTES, Route};
 use crate::bus::Bus;
 use crate::corpus;
-use crate::message::{
-    Artifact, Attachment, Command, Error, Filter, Json, Refusal, Result, from_json,
-};
+use crate::message::{Artifact, Attachment, Command, Error, Filter, Json, Result, from_json};
 
 type Fields = Vec<(String, Json)>;
 
 #[derive(Clone)]
 pub(super) struct App {
-    bus: Bus,
+    pub bus: Bus,
     pub serving: CancellationToken,
     /// Memory for request bodies, in bytes, shared by all connections.
     body_room: Arc<Semaphore>,
@@ -82,51 +81,7 @@ pub(super) fn router(bus: Bus, serving: CancellationToken) -> Router {
         .with_state(App { bus, serving, body_room })
 }
 
-/// The bus as whoever sent the request. No route that takes this can be reached without a token.
-pub(super) struct Caller(pub Bus);
-
-impl FromRequestParts<App> for Caller {
-    type Rejection = Error;
-
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        require_own_origin(parts)?;
-        let credentials =
-            header_text(parts, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-        let (_, secret) = credentials
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .ok_or(Error::Unauthorized)?;
-        let bus = app.bus.authenticated(secret.trim()).await?;
-        match query(parts)?.into_iter().find(|(name, _)| name == "namespace") {
-            Some((_, namespace)) => bus.namespace(&namespace).map(Self),
-            None => Ok(Self(bus)),
-        }
-    }
-}
-
-fn header_text(parts: &Parts, name: header::HeaderName) -> Option<&str> {
-    parts.headers.get(name).map(|value| value.to_str().unwrap_or_default())
-}
-
-/// Browsers say which page is calling. No other site's may, even one that has come by a token.
-fn require_own_origin(parts: &Parts) -> Result<()> {
-    match header_text(parts, header::ORIGIN)
-        .map(|origin| origin.split_once("://").map(|(_, host)| host))
-    {
-        Some(host) if host != header_text(parts, header::HOST) => {
-            Err(Error::Forbidden("pages from other origins may not use this API".into()))
-        }
-        _ => Ok(()),
-    }
-}
-
-async fn sign_in(State(app): State<App>, parts: Parts) -> Result<Response> {
-    require_own_origin(&parts)?;
-    let (_, code) =
-        query(&parts)?.into_iter().find(|(name, _)| name == "code").ok_or(Error::Unauthorized)?;
-    ok(&app.bus.sign_in(&code).await?)
-}
-
-fn query(parts: &Parts) -> Result<Vec<(String, String)>> {
+pub(super) fn query(parts: &Parts) -> Result<Vec<(String, String)>> {
     Query::try_from_uri(&parts.uri)
         .map(|Query(pairs)| pairs)
         .map_err(|error| Error::Invalid(error.body_text()))
@@ -343,10 +298,6 @@ async fn corpus_of(bus: &Bus, request: routes::Corpus) -> Result<Body> {
     Ok(Body::from_stream(ReaderStream::new(tokio::fs::File::from_std(file))))
 }
 
-fn answer(action: Action, body: impl Into<Body>) -> Response {
-    unsniffed(([(header::CONTENT_TYPE, action.media())], body.into()))
-}
-
 fn parsed<T: DeserializeOwned>(fields: Fields) -> Result<T> {
     from_json(Json::object(fields).as_str())
 }
@@ -357,56 +308,4 @@ fn declared_length(parts: &Parts) -> Option<u64> {
 
 fn broken_off(cause: impl std::fmt::Display) -> Error {
     Error::Invalid(format!("the body could not be read: {cause}"))
-}
-
-fn ok(value: &impl Serialize) -> Result<Response> {
-    let text = serde_json::to_string(value)
-        .map_err(|error| Error::io("write the answer", error.into()))?;
-    Ok(json_response(StatusCode::OK, text + "\n"))
-}
-
-fn json_response(status: StatusCode, text: impl Into<Body>) -> Response {
-    unsniffed((status, [(header::CONTENT_TYPE, "application/json")], text.into()))
-}
-
-/// Users' text stays text: no browser may take it for a page.
-pub(super) fn unsniffed(response: impl IntoResponse) -> Response {
-    ([(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")], response)
-        .into_response()
-}
-
-impl IntoResponse for Error {
-    fn into_response(self) -> Response {
-        let status = match self {
-            Self::Invalid(_) => StatusCode::BAD_REQUEST,
-            Self::Unauthorized => StatusCode::UNAUTHORIZED,
-            Self::Forbidden(_) => StatusCode::FORBIDDEN,
-            Self::NotFound(_) => StatusCode::NOT_FOUND,
-            Self::Timeout(_) => StatusCode::REQUEST_TIMEOUT,
-            Self::Conflict(_)
-            | Self::LeaseLost
-            | Self::StaleContext { .. }
-            | Self::Deadlock { .. } => StatusCode::CONFLICT,
-            Self::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::Failed(_) => StatusCode::UNPROCESSABLE_ENTITY,
-            Self::Busy { .. } => StatusCode::TOO_MANY_REQUESTS,
-            Self::Closed | Self::Stopped(_) | Self::OutcomeUnknown(_) => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
-            Self::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        let refusal = Refusal { details: None, ..Refusal::from(&self) };
-        let mut response = json_response(status, format!("{{\"error\":{}}}\n", Json::of(&refusal)));
-        response.headers_mut().extend(match self {
-            Self::Busy { retry_after, .. } => {
-                Some((header::RETRY_AFTER, (retry_after.as_secs_f64().ceil() as u64).into()))
-            }
-            Self::Unauthorized => {
-                Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")))
-            }
-            _ => None,
-        });
-        response
-    }
 }

@@ -1,10 +1,12 @@
 //! Serves a bus over HTTP and WebSocket. It carries commands and decides no rule.
 
+mod caller;
 mod http;
 mod listener;
 mod metrics;
 mod openapi;
 mod panel;
+mod response;
 mod routes;
 mod sign_in;
 mod socket;

@@ -4,7 +4,8 @@ use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-use super::http::{App, unsniffed};
+use super::http::App;
+use super::response::unsniffed;
 
 /// Nothing is loaded from elsewhere, no text can become markup, and no other page may frame this one.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \

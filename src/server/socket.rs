@@ -14,7 +14,8 @@ use futures_util::stream::SplitSink;
 use futures_util::{FutureExt, SinkExt, StreamExt};
 use tokio::time::{Instant, interval_at, timeout};
 
-use super::http::{App, Caller};
+use super::caller::Caller;
+use super::http::App;
 use super::listener::Place;
 use crate::bus::{Bus, Inbox, Incoming};
 use crate::client::CALLS_IN_FLIGHT;

@@ -15,7 +15,9 @@ mod search;
 mod serve;
 mod signal;
 mod status;
+mod tail;
 mod team;
+mod token;
 mod trace;
 mod upkeep;
 mod work;
@@ -56,9 +58,9 @@ enum Command {
     Serve(serve::Serve),
     /// Make, list or revoke access tokens
     #[command(subcommand)]
-    Token(serve::Token),
+    Token(token::Token),
     /// Follow what happens to messages and agents
-    Tail(serve::Tail),
+    Tail(tail::Tail),
     /// Show a message, its attempts and its result
     Show(inspect::Show),
     /// Show what is in flight, the queues and the agents, and say what is wrong

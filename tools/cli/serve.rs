@@ -1,14 +1,14 @@
-//! `serve`, `panel`, `token` and `tail`.
+//! `serve` and `panel`.
 
 use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, Subcommand};
+use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tapebus::server::Options;
-use tapebus::{Bus, Grant, Happening, json};
+use tapebus::{Bus, json};
 
 use crate::cli::options::{Global, unless_interrupted};
 
@@ -93,119 +93,4 @@ pub async fn announce_panel(global: &Global, bus: &Bus, url: &str) -> Result<()>
 
 fn invitation(link: &str) -> String {
     format!("the panel (this link signs in once, within an hour): {link}")
-}
-
-#[derive(Subcommand)]
-pub enum Token {
-    /// Make a token, and print it. It cannot be shown again
-    Create {
-        /// The agent that it acts as
-        #[arg(long, value_name = "NAME", required_unless_present = "admin")]
-        agent: Option<String>,
-        /// A capability that the agent may claim; may be repeated
-        #[arg(long, value_name = "NAME")]
-        capability: Vec<String>,
-        /// A role that it may claim; may be repeated
-        #[arg(long, value_name = "NAME")]
-        role: Vec<String>,
-        /// An admin's token instead, for the whole bus
-        #[arg(long, conflicts_with_all = ["agent", "capability", "role"])]
-        admin: bool,
-        /// What it is for
-        #[arg(long, value_name = "TEXT")]
-        note: Option<String>,
-    },
-    /// Show the tokens, without their secrets
-    List,
-    /// Revoke a token, and end its sessions
-    Revoke {
-        /// Its id, as `token list` shows it
-        id: String,
-    },
-}
-
-impl Token {
-    pub async fn run(self, global: &Global) -> Result<()> {
-        match self {
-            Self::Create { agent, capability, role, note, .. } => {
-                let mut grant = Grant::admin();
-                (grant.agent_id, grant.capabilities, grant.roles, grant.note) =
-                    (agent, capability, role, note);
-                let token = global.open_or_create().await?.create_token(grant).await?;
-                global.print(&token, |token| token.secret.iter().cloned().collect())?;
-            }
-            Self::List => global
-                .open()
-                .await?
-                .tokens()
-                .await?
-                .iter()
-                .try_for_each(|token| global.print(token, describe_token))?,
-            Self::Revoke { id } => {
-                global.open().await?.revoke_token(&id).await?;
-                global.print(&json!({"revoked": id}), |_| vec![format!("revoked {id}")])?;
-            }
-        }
-        Ok(())
-    }
-}
-
-fn describe_token(token: &tapebus::Token) -> Vec<String> {
-    let Grant { agent_id, capabilities, roles, note, .. } = &token.grant;
-    let holder = agent_id
-        .as_ref()
-        .map_or("admin".into(), |agent| format!("agent {agent} in {}", token.namespace));
-    let words =
-        [&token.id, &holder, &[&capabilities[..], roles].concat().join(", ")].map(String::clone);
-    vec![
-        words
-            .into_iter()
-            .chain(note.clone())
-            .filter(|word| !word.is_empty())
-            .collect::<Vec<_>>()
-            .join("  "),
-    ]
-}
-
-#[derive(Args)]
-pub struct Tail {
-    /// Go on from this cursor; 0 is the oldest that history holds [default: now]
-    #[arg(long, value_name = "CURSOR")]
-    after: Option<u64>,
-    /// End on catching up
-    #[arg(long)]
-    no_follow: bool,
-}
-
-impl Tail {
-    pub async fn run(self, global: &Global) -> Result<()> {
-        let bus = global.open().await?;
-        let head = bus.events(None).await?.cursor;
-        let mut cursor = self.after.unwrap_or(head);
-        // While we hold the directory, nothing could happen unless others can reach it through us.
-        let _server = if self.no_follow { None } else { crate::cli::options::share(&bus).await };
-        let following = async {
-            while !self.no_follow || cursor < head {
-                let page = bus.follow(cursor).await?;
-                page.events.iter().try_for_each(|event| global.print(event, describe_event))?;
-                cursor = page.cursor;
-            }
-            anyhow::Ok(())
-        };
-        unless_interrupted(following).await?.unwrap_or(Ok(()))
-    }
-}
-
-fn describe_event(event: &Happening) -> Vec<String> {
-    let about = [
-        event.id.clone(),
-        event.target.as_ref().map(|target| format!("to {target}")),
-        event.agent.as_ref().map(|agent| format!("agent {agent}")),
-    ];
-    vec![format!(
-        "{:.3}  {:<11} {}",
-        event.at,
-        event.event,
-        about.into_iter().flatten().collect::<Vec<_>>().join("  ")
-    )]
 }
