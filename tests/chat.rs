@@ -9,7 +9,9 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tapebus::chat::{Model, ModelReply, ModelRequest, Models, Role, ToolCall, Turn, Watchers};
+use tapebus::chat::{
+    Memory, Model, ModelReply, ModelRequest, Models, Role, ToolCall, Turn, Watchers,
+};
 use tapebus::{Agent, Bus, Delivery, Failure, Json, Message, Tool, json};
 
 /// Calls `add`, and then answers with what that gave.
@@ -97,6 +99,22 @@ async fn a_step_that_is_dropped_midway_does_not_keep_its_handler_from_parking() 
     }
     bus.signal("m", "go", json!(7)).await.unwrap();
     assert_eq!(bus.outcome("m", None).await.unwrap().as_str(), "7");
+}
+
+#[tokio::test]
+async fn memory_fits_a_chat_to_its_budget_as_the_given_tokenizer_counts() {
+    let agent = Agent::new("w").capability("work").handle(async |task: Delivery| {
+        let (chat, memory) = (vec![Turn::user("tide ".repeat(40))], Memory::new(100));
+        let estimated = memory.condense(&task, chat.clone()).await?;
+        let by_bytes = memory.counted_by(str::len).condense(&task, chat).await?;
+        Ok(json!([estimated[0].content, by_bytes[0].content]))
+    });
+    let (bus, _directory) = start([agent]).await;
+    let result = bus.request(Message::to("work", json!(0))).await.unwrap();
+    let [estimated, by_bytes]: [String; 2] = result.parse().unwrap();
+    assert_eq!(estimated, "tide ".repeat(40));
+    // The turn's framing takes 8 of the 100.
+    assert!(by_bytes.contains("[…]") && (90..=92).contains(&by_bytes.len()), "{by_bytes}");
 }
 
 #[test]

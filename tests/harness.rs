@@ -145,6 +145,21 @@ async fn closing_ends_agents_and_waits_and_frees_the_directory() {
 }
 
 #[tokio::test]
+async fn an_agent_that_backs_off_gets_nothing_until_it_ends_the_pause() {
+    let (bus, _directory) = open().await;
+    let mut inbox = bus.connect(Registration::new("w").capability("work")).await.unwrap();
+    inbox.back_off(Duration::from_secs(3600)).await.unwrap();
+    bus.publish(Message::to("work", json!(0)).with_id("m")).await.unwrap();
+    assert_eq!(bus.show("m").await.unwrap().state, State::Queued);
+    let problems = bus.status().await.unwrap().problems;
+    assert!(problems[0].ends_with("agent w has asked for a pause"), "{problems:?}");
+
+    inbox.back_off(Duration::ZERO).await.unwrap();
+    let delivery = tokio::time::timeout(Duration::from_secs(60), inbox.next_delivery()).await;
+    assert_eq!(delivery.unwrap().unwrap().message().id, "m");
+}
+
+#[tokio::test]
 async fn spans_have_messaging_names_and_the_trace_context_but_no_payload() {
     let log = tempfile::NamedTempFile::new().unwrap();
     let spans =

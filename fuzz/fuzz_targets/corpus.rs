@@ -5,7 +5,7 @@
 use std::io::{self, Cursor, Write};
 use std::sync::{Arc, Mutex};
 
-use tapebus::corpus::{Reader, Writer, import_openai_chat};
+use tapebus::corpus::{ChatImport, Reader, Writer};
 
 #[derive(Clone, Default)]
 struct Shared(Arc<Mutex<Vec<u8>>>);
@@ -27,7 +27,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         writer.write(line).unwrap();
     }
     for path in [None, Some("$..traj")] {
-        let _ = import_openai_chat(Cursor::new(input.to_vec()), path, &mut writer);
+        let mut import = ChatImport::default();
+        import.messages_at = path.map(Into::into);
+        let _ = import.run(Cursor::new(input.to_vec()), &mut writer);
     }
     writer.finish().unwrap();
     let corpus = written.0.lock().unwrap().clone();

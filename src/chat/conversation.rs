@@ -6,10 +6,10 @@ use serde::de::DeserializeOwned;
 
 use super::registry::DEFAULT;
 use super::voice::Voice;
-use super::{ModelReply, ModelRequest, Prompt, Role, ToolCall, Turn, Usage, Watchers};
+use super::{ModelReply, ModelRequest, Prompt, Role, ToolCall, Turn, Watchers};
 use crate::agent::Tool;
 use crate::bus::Delivery;
-use crate::message::{Error, Failure, Json, Message, Result, from_json, kind};
+use crate::message::{Error, Failure, Json, Message, Result, Usage, from_json, kind};
 
 /// The target of every `model_call`. Which model was asked for is in its payload.
 const TARGET: &str = "model";

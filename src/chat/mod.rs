@@ -43,7 +43,5 @@ pub use conversation::Answer;
 pub use memory::Memory;
 pub use model::{Model, ModelReply, ModelRequest, Watchers};
 pub use prompt::Prompt;
-
-pub use crate::message::Usage;
 pub use registry::Models;
 pub use turn::{Role, ToolCall, Turn};

@@ -15,8 +15,8 @@ use genai::{ModelIden, ServiceTarget, webc};
 
 use serde_json::Value;
 
-use super::{Model, ModelReply, ModelRequest, Role, ToolCall, Turn, Usage, Watchers};
-use crate::message::{Error, Failure, Json, Result};
+use super::{Model, ModelReply, ModelRequest, Role, ToolCall, Turn, Watchers};
+use crate::message::{Error, Failure, Json, Result, Usage};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// How much of a server's complaint an error quotes.

@@ -12,12 +12,10 @@ mod writer;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use file::is_compressed;
-pub use openai::{ChatImport, Imported, import_openai_chat};
+pub use openai::{ChatImport, Imported};
 pub use reader::Reader;
 pub(crate) use reader::parse_line;
 pub use record::{Recorded, record};
-
-pub use crate::message::Filter;
 pub(crate) use redact::{MASK, Redactor, is_masked_form};
 pub use resend::{Pace, Resent, resend};
 pub use values::Values;

@@ -13,7 +13,7 @@ use crate::message::{ContextChange, ContextRef, Error, Json, Key, Message, Resul
 /// The agent that every imported case is handled by.
 const ASSISTANT: &str = "assistant";
 
-/// What [`import_openai_chat`] wrote.
+/// What [`ChatImport::run`] wrote.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Imported {
     /// Transcripts taken.
@@ -81,15 +81,6 @@ type Found = (Json, Json);
 
 fn path(text: &str) -> Result<JsonPath> {
     JsonPath::parse(text).map_err(|error| Error::Invalid(format!("the JSONPath {text:?}: {error}")))
-}
-
-/// [`ChatImport::run`], taking every transcript.
-pub fn import_openai_chat(
-    input: impl Read + Send + 'static,
-    messages_at: Option<&str>,
-    out: &mut Writer,
-) -> Result<Imported> {
-    ChatImport { messages_at: messages_at.map(Into::into), ..ChatImport::default() }.run(input, out)
 }
 
 impl ChatImport {

@@ -133,11 +133,6 @@ impl Replay {
         Ok(self)
     }
 
-    /// Adds a rule that leaves a path out.
-    pub fn ignore(self, path: &str) -> Result<Self> {
-        self.rules(Rules { ignore: vec![path.into()], ..Rules::default() })
-    }
-
     /// Has a shell command decide the differences at the [judged](Rules::judged) paths, or with none
     /// at `$.result`. It reads `{"message", "path", "expected", "actual"}`, and ends with 0 to let
     /// one pass, or prints why not and ends with 1.

@@ -6,9 +6,11 @@ mod rules;
 mod runs;
 
 use serde_json::Value;
-use tapebus::corpus::{self, Filter, Writer};
+use tapebus::corpus::{self, Writer};
 use tapebus::replay::{Replay, Rules, Verdict};
-use tapebus::{Agent, Bus, Completion, ContextChange, Delivery, Failure, Message, Until, json};
+use tapebus::{
+    Agent, Bus, Completion, ContextChange, Delivery, Failure, Filter, Message, Until, json,
+};
 use tempfile::TempDir;
 
 /// Asks the tool each of `questions`, and then sends each of `notices`.

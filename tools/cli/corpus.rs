@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use serde::Serialize;
-use tapebus::corpus::{self, ChatImport, Filter, Pace, Reader, Writer};
+use tapebus::Filter;
+use tapebus::corpus::{self, ChatImport, Pace, Reader, Writer};
 use tapebus::replay::Rules;
 
 use crate::cli::options::{FilterOptions, Global, input, name_and_value, require_apart, seconds};

@@ -6,10 +6,10 @@ mod live;
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
-use tapebus::corpus::{self, Filter, Writer};
+use tapebus::corpus::{self, Writer};
 use tapebus::replay::{Player, Replay};
 use tapebus::session::{ChildAgent, Program};
-use tapebus::{Bus, Message, Registration, Report, Selection, Until, json};
+use tapebus::{Bus, Filter, Message, Registration, Report, Selection, Until, json};
 
 pub use self::agents::ScriptedAgent;
 use crate::cli::options::{Global, scratch_directory};
