@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::agents::AgentId;
 use super::timers::Timer;
 use super::{Broker, Turn};
-use crate::message::Time;
+use crate::message::{Time, quotable};
 
 #[derive(Default)]
 pub(super) struct Breaker {
@@ -65,7 +65,7 @@ impl Broker {
     ) {
         let breaker = &mut self.agents[agent].breaker;
         breaker.failures = breaker.failures.saturating_add(1);
-        breaker.last_error = error.chars().take(200).collect();
+        breaker.last_error = quotable(error).into();
         let trips = match breaker.flow {
             Flow::Open => breaker.failures >= self.settings.outage_threshold,
             // It was sent before the hold began.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::agents::AgentId;
 use super::router::Lane;
 use super::{Broker, Turn};
-use crate::message::{Name, Result, Seq, Target, TargetKind};
+use crate::message::{Name, Result, Seq, Target, TargetKind, quotable};
 use crate::stored::{Entry, Fact, FactKey, HoldMode, Phase, Route};
 
 /// Of each kind.
@@ -26,7 +26,7 @@ fn counted(count: u64, one: &str, many: &str) -> String {
 }
 
 pub(super) fn first_line(error: &str) -> String {
-    error.lines().next().unwrap_or_default().chars().take(200).collect()
+    quotable(error.lines().next().unwrap_or_default()).into()
 }
 
 fn held(kind: TargetKind, name: &str, mode: HoldMode) -> String {

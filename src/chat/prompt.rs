@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::turn::as_text;
 use super::{ModelReply, Turn};
-use crate::message::Json;
+use crate::message::{Json, quotable};
 
 type Check = Arc<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
 
@@ -114,7 +114,8 @@ impl Prompt {
             return Err("it stopped at its limit on tokens".into());
         }
         if let Some(call) = tool_calls.iter().find(|call| !call.arguments.is_object()) {
-            let excerpt: String = as_text(&call.arguments).chars().take(200).collect();
+            let arguments = as_text(&call.arguments);
+            let excerpt = quotable(&arguments);
             return Err(format!("the arguments for {} are no JSON object: {excerpt}", call.name));
         }
         match &self.check {

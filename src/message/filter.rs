@@ -1,5 +1,6 @@
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::de::{IntoDeserializer, value};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Counts, Report, Selection, Seq, State};
 
@@ -20,7 +21,9 @@ pub struct Filter {
     pub target: Option<String>,
     /// Last handled by this agent.
     pub agent: Option<String>,
-    /// In one of these states.
+    /// In one of these states. In JSON, `in_flight` stands for `delivered`, `received` and `accepted`.
+    #[serde(deserialize_with = "named_states")]
+    #[cfg_attr(feature = "server", schemars(with = "Vec<NamedStates>"))]
     pub states: Vec<State>,
     /// With all of these tags, each a name and a value.
     pub tags: Vec<(String, String)>,
@@ -87,6 +90,30 @@ impl From<Selection> for Filter {
     }
 }
 
+/// What one name in a filter's `states` stands for.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct NamedStates(Vec<State>);
+
+impl NamedStates {
+    pub const IN_FLIGHT: &str = "in_flight";
+}
+
+impl TryFrom<String> for NamedStates {
+    type Error = value::Error;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        if name == Self::IN_FLIGHT {
+            return Ok(Self(vec![State::Delivered, State::Received, State::Accepted]));
+        }
+        State::deserialize(name.into_deserializer()).map(|state| Self(vec![state]))
+    }
+}
+
+fn named_states<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<State>, D::Error> {
+    Ok(Vec::deserialize(input)?.into_iter().flat_map(|NamedStates(states)| states).collect())
+}
+
 /// Which page of a search.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
@@ -110,4 +137,21 @@ pub struct Counted {
     pub messages: Counts,
     /// Where the next part starts, unless this is the last.
     pub next: Option<Seq>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::State::{Accepted, Dead, Delivered, Received};
+    use super::*;
+    use crate::message::from_json;
+
+    #[test]
+    fn in_flight_stands_for_three_states_and_a_mistake_is_named() {
+        let filter: Filter = from_json(r#"{"states":["dead","in_flight"]}"#).unwrap();
+        assert_eq!(filter.states, [Dead, Delivered, Received, Accepted]);
+        assert_eq!(
+            from_json::<Filter>(r#"{"states":["dead","qeued"]}"#).unwrap_err().to_string(),
+            "states[1]: unknown variant `qeued`; the nearest known one is `queued`"
+        );
+    }
 }

@@ -10,11 +10,10 @@ use super::diff::Difference;
 use super::take::{Source, document};
 use super::tape::Played;
 use crate::corpus::Exchange;
-use crate::message::{Json, Result, Usage, kind};
+use crate::message::{Json, Result, Usage, kind, quotable};
 use crate::session::printable;
 
-/// How much of a value a line shows, and how much of what two long ones share before they part.
-const EXCERPT_CHARS: usize = 200;
+/// How much a line shows of what two long values share before they part.
 const LEAD_CHARS: usize = 40;
 
 /// How a replay went. It displays as its failures and its counts.
@@ -228,8 +227,8 @@ impl fmt::Display for CaseResult {
 
 /// The start of a long text, and its length.
 pub fn excerpt(text: &str) -> String {
-    match text.char_indices().nth(EXCERPT_CHARS) {
-        Some((end, _)) => format!("{}… ({} bytes)", &text[..end], text.len()),
-        None => text.to_owned(),
+    match quotable(text) {
+        start if start.len() < text.len() => format!("{start}… ({} bytes)", text.len()),
+        whole => whole.to_owned(),
     }
 }

@@ -155,6 +155,11 @@ impl Bus {
 }
 
 impl Server {
+    /// Where a directory was last served, as its `server.json` says. That server may have stopped.
+    pub fn last_url(directory: &Path) -> Option<String> {
+        ServerFile::read(directory).map(|file| file.url)
+    }
+
     /// Where it listens.
     pub fn url(&self) -> &str {
         &self.url

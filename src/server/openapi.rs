@@ -9,7 +9,8 @@ use serde_json::{Map, Value, json};
 use super::routes::{self, Action, Input, ROUTES, Route};
 use crate::bus::Erasure;
 use crate::message::{
-    Attachment, Command, Data, Grant, Json, LeaseId, Refusal, Target, TargetKind, Token,
+    Attachment, Command, Data, Grant, Json, LeaseId, NamedStates, Refusal, State, Target,
+    TargetKind, Token,
 };
 
 const SCHEMAS: &str = "#/components/schemas/";
@@ -159,6 +160,9 @@ macro_rules! schema {
 schema!(Json, |_| {"description": "Any JSON"});
 schema!(LeaseId, |_| {"type": "string", "description": "A lease, as a delivery gives it"});
 schema!(Data, |_| {"type": "string", "contentEncoding": "base64"});
+schema!(NamedStates, |generator| {
+    "anyOf": [generator.subschema_for::<State>(), {"type": "string", "const": NamedStates::IN_FLIGHT}]
+});
 schema!(Attachment, |_| {
     "type": ["string", "object"],
     "description": "store://artifacts/NAME, or that as `ref` with the version and size that were pinned",

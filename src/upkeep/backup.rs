@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::SETTINGS_FILE;
 use crate::disk::{Disk, OsDisk, if_present};
 use crate::engine::{Replay, lost_start};
 use crate::log::{LogCopy, Recovery, Scanner, Segments, Stop};
@@ -38,10 +39,10 @@ pub fn backup(directory: impl AsRef<Path>, destination: impl AsRef<Path>) -> Res
         copy.create_root()?;
         let copied = copy_log(&source, Arc::new(copy), &settings).and_then(|backup| {
             let finish = || {
-                if if_present(fs::copy(source.locate("tapebus.toml"), draft.join("tapebus.toml")))?
+                if if_present(fs::copy(source.locate(SETTINGS_FILE), draft.join(SETTINGS_FILE)))?
                     .is_some()
                 {
-                    fs::File::open(draft.join("tapebus.toml"))?.sync_all()?;
+                    fs::File::open(draft.join(SETTINGS_FILE))?.sync_all()?;
                 }
                 fs::File::open(&draft)?.sync_all()?;
                 fs::rename(&draft, &destination)?;

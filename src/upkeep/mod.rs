@@ -20,6 +20,8 @@ use crate::disk::{Disk, OsDisk, if_present};
 use crate::engine::holds_a_bus;
 use crate::message::{Error, Result, Settings};
 
+const SETTINGS_FILE: &str = "tapebus.toml";
+
 fn open(directory: &Path) -> Result<(Arc<dyn Disk>, Settings)> {
     let disk = OsDisk::new(directory)?;
     holds_a_bus(&disk)?;
@@ -27,7 +29,7 @@ fn open(directory: &Path) -> Result<(Arc<dyn Disk>, Settings)> {
 }
 
 pub(crate) fn read_settings(directory: &Path) -> Result<Settings> {
-    let path = directory.join("tapebus.toml");
+    let path = directory.join(SETTINGS_FILE);
     let text = if_present(std::fs::read_to_string(&path))
         .map_err(|error| Error::io(format_args!("read {}", path.display()), error))?;
     Settings::from_toml(&text.unwrap_or_default()).map_err(|error| error.within(path.display()))

@@ -2,9 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use serde::Deserialize;
-use serde::de::{IntoDeserializer, value};
-use tapebus::{Filter, Paging, Report, Seq, State};
+use tapebus::{Filter, Paging, Report, Seq, State, json};
 
 use crate::cli::options::{FilterOptions, Global};
 use crate::cli::output::{preview, table};
@@ -18,11 +16,8 @@ pub struct Criteria {
     filter: FilterOptions,
 }
 
-fn states(name: &str) -> Result<Vec<State>, value::Error> {
-    match name {
-        "in_flight" => Ok(vec![State::Delivered, State::Received, State::Accepted]),
-        name => State::deserialize(name.into_deserializer()).map(|state| vec![state]),
-    }
+fn states(name: &str) -> serde_json::Result<Vec<State>> {
+    serde_json::from_value(json!({"states": [name]})).map(|filter: Filter| filter.states)
 }
 
 impl From<Criteria> for Filter {

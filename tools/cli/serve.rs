@@ -4,10 +4,10 @@ use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tapebus::server::Options;
+use tapebus::server::{Options, Server};
 use tapebus::{Bus, json};
 
 use crate::cli::options::{Global, unless_interrupted};
@@ -81,9 +81,8 @@ fn served_at(global: &Global) -> Result<String> {
         let url = global.address().to_string_lossy();
         return Ok(url.strip_prefix("ws").map_or(url.to_string(), |rest| format!("http{rest}")));
     }
-    let file: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(global.address().join("server.json"))?)?;
-    Ok(file["url"].as_str().unwrap_or_default().into())
+    Server::last_url(global.address())
+        .with_context(|| format!("cannot read where {} is served", global.address().display()))
 }
 
 pub async fn announce_panel(global: &Global, bus: &Bus, url: &str) -> Result<()> {

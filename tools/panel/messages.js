@@ -11,7 +11,7 @@ function filterOf({ state, tag, since, until, cursor, ...texts }) {
   const [name, ...value] = (tag ?? "").split("=");
   return {
     ...texts,
-    states: state === "in_flight" ? ["delivered", "received", "accepted"] : state && [state],
+    states: state && [state],
     tags: tag && [[name, value.join("=")]],
     since: since && new Date(since),
     until: until && new Date(until),
