@@ -2,7 +2,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
-use crate::sandbox::{Sandbox, task};
+use crate::sandbox::{Ran, Sandbox, task};
 
 #[test]
 fn the_demo_survives_its_kill_and_finds_its_regression() {
@@ -27,6 +27,17 @@ fn commands_that_only_read_make_no_bus() {
     }
     sandbox.run("publish missing.jsonl").refused("missing.jsonl");
     assert_eq!(sandbox.path("").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn an_empty_variable_counts_as_unset() {
+    let sandbox = Sandbox::new();
+    sandbox.publish([task("m1", 1)]);
+    let show = |variable, value| Ran::from(sandbox.command("show m1").env(variable, value));
+    for variable in ["TAPEBUS_BUS", "TAPEBUS_NAMESPACE"] {
+        show(variable, "").succeeded();
+        show(variable, "elsewhere").refused("was not found");
+    }
 }
 
 #[test]

@@ -25,14 +25,19 @@ pub fn launcher() -> (&'static OsString, &'static [OsString]) {
 #[derive(Args)]
 pub struct Global {
     /// The bus directory, or a server's URL with its token in TAPEBUS_TOKEN [default: .tapebus]
-    #[arg(long, global = true, env = "TAPEBUS_BUS", value_name = "DIR|URL")]
+    #[arg(long, global = true, env = unless_empty("TAPEBUS_BUS"), value_name = "DIR|URL")]
     pub bus: Option<PathBuf>,
     /// The namespace to act in [default: the token's, or `default`]
-    #[arg(long, global = true, env = "TAPEBUS_NAMESPACE", value_name = "NAME")]
+    #[arg(long, global = true, env = unless_empty("TAPEBUS_NAMESPACE"), value_name = "NAME")]
     namespace: Option<String>,
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+/// An empty variable counts as unset, as in the library. Clap would take it for an empty value.
+fn unless_empty(variable: &'static str) -> Option<&'static str> {
+    std::env::var_os(variable).is_none_or(|value| !value.is_empty()).then_some(variable)
 }
 
 impl Global {

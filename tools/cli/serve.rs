@@ -61,7 +61,8 @@ impl Serve {
 
 /// Others may read a system's journal, and nobody is there to click.
 fn is_journalled() -> bool {
-    std::env::var_os("JOURNAL_STREAM").is_some() && !std::io::stdout().is_terminal()
+    std::env::var_os("JOURNAL_STREAM").is_some_and(|stream| !stream.is_empty())
+        && !std::io::stdout().is_terminal()
 }
 
 pub async fn panel(global: &Global) -> Result<()> {
