@@ -74,6 +74,9 @@ pub mod cli;
 #[cfg(feature = "cli")]
 extern crate self as tapebus;
 
+#[cfg(all(doctest, feature = "models", feature = "replay"))]
+mod manual;
+
 pub use agent::{Agent, Finish, Tool, Until};
 pub use bus::{Begun, Builder, Bus, Delivery, Erasure, Inbox, Incoming, Interceptor, Scan};
 pub use engine::PendingReply;

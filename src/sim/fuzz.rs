@@ -118,3 +118,32 @@ pub fn recovery(mut input: &[u8]) {
         Err(other) => panic!("{other}"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    fn seeds(target: &str) -> Vec<Vec<u8>> {
+        let files = fs::read_dir(format!("{}/fuzz/seeds/{target}", env!("CARGO_MANIFEST_DIR")));
+        let seeds: Vec<_> =
+            files.unwrap().map(|file| fs::read(file.unwrap().path()).unwrap()).collect();
+        assert!(!seeds.is_empty());
+        seeds
+    }
+
+    /// The fuzz target passes over a line that is no command, so a stale seed would go unnoticed there.
+    #[test]
+    #[cfg(feature = "process")]
+    fn the_session_seeds_are_commands_that_the_bus_survives() {
+        for seed in seeds("session") {
+            let lines = seed.trim_ascii().split(|byte| *byte == b'\n');
+            let frames = lines.map(|line| crate::session::Frame::parse(line).unwrap());
+            super::commands(frames.map(|frame| frame.command.unwrap()).collect());
+        }
+    }
+
+    #[test]
+    fn the_recovery_seeds_open_or_have_their_damage_named() {
+        seeds("recovery").iter().for_each(|seed| super::recovery(seed));
+    }
+}

@@ -1,4 +1,4 @@
-"""One program, unchanged: embedded, against a server, and under `work` and `replay`."""
+"""The manual's programs, and one example run unchanged: embedded, against a server, and under `work` and `replay`."""
 
 import json
 import re
@@ -71,10 +71,41 @@ def test_under_work(program, start):
             assert worker.wait(30) == 0
 
 
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def output(start, example):
+    process = start("-c", example, stdout=subprocess.PIPE)
+    printed, _ = process.communicate(timeout=60)
+    assert process.returncode == 0
+    return printed
+
+
 def test_the_readmes_example(start):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    example = blocks("README.md")[0]
     assert example == (ROOT / "examples/approval.py").read_text()
-    assert start("-c", example, stdout=subprocess.PIPE).communicate(timeout=60)[0] == "refunded 40 for order 1207\n"
+    assert output(start, example) == "refunded 40 for order 1207\n"
+
+
+def test_the_protocols_example_is_the_one_that_the_servers_tests_run():
+    assert blocks("docs/protocol.md") == [(ROOT / "examples/shout.py").read_text()]
+
+
+def test_the_python_pages_examples(start):
+    assert [output(start, example) for example in blocks("docs/python.md")] == ["80\n", "queued\n"]
+
+
+def test_the_agents_pages_examples_that_need_no_model(start):
+    biller, clerk = (example for example in blocks("docs/agents.md") if "model=" not in example)
+    assert re.fullmatch(r"charging 4000\nreceipt-\S+\n", output(start, biller))
+
+    with tapebus.BlockingBus() as bus:
+        start("-c", clerk)
+        bus.publish("refund", 1207, id="r1")
+        wait_until(lambda: bus.show("r1")["state"] == "parked")
+        command("signal", "r1", "approval", "true")
+        assert bus.outcome("r1", timeout=60) == "refunded order 1207"
 
 
 def test_the_command_can_start_itself():
