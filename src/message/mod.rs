@@ -1,6 +1,8 @@
 //! The vocabulary: envelopes, commands, replies, errors and settings. Nothing here does I/O.
 
+mod artifact;
 mod command;
+mod completion;
 mod context;
 mod envelope;
 mod error;
@@ -17,17 +19,22 @@ mod settings;
 mod stats;
 mod status;
 mod steps;
+mod tallies;
 mod target;
 mod team;
+mod text;
 mod time;
 mod token;
 mod trace;
 mod wire;
 
-pub use command::{Ack, Command, Completion, Failure, Reply, Selection};
+pub use artifact::{Artifact, Attachment, Data, Part};
+pub use command::{Ack, Command, Reply, Selection};
+pub use completion::{Completion, Failure};
 pub use context::{Context, ContextChange, ContextRef, ContextWrite};
 pub use envelope::{Message, kind};
 pub use error::{Damage, Error, Fault, Result};
+pub(crate) use filter::NamedStates;
 pub use filter::{Counted, Filter, Paging};
 pub(crate) use ids::{Caller, Key, Name, SessionId};
 pub use ids::{LeaseId, Seq};
@@ -43,12 +50,13 @@ pub use report::{
 };
 pub(crate) use seq_map::SeqMap;
 pub use settings::Settings;
-pub(crate) use stats::Tallies;
 pub use stats::{Flow, Performance, Stats, Usage};
 pub use status::{AgentProfile, AgentStatus, Counts, Lifecycle, Queue, Running, Status};
 pub use steps::{Piece, Step, Streamed};
+pub(crate) use tallies::Tallies;
 pub use target::{Target, TargetKind};
-pub use team::{Artifact, Attachment, Control, Data, Outcome, Part, Scope, topic};
+pub use team::{Control, Outcome, Scope, topic};
+pub(crate) use text::quotable;
 pub(crate) use time::{Now, Time, seconds};
 pub(crate) use token::Credential;
 pub use token::{Grant, Token};
