@@ -1,21 +1,14 @@
-//! Times every feature from Rust, embedded and over a WebSocket, to find the slowest and any that
-//! outgrows its job.
-//!
-//! `cargo bench --bench features -- [--shrink N] [WORD...]` runs the rows whose names have all the
-//! words. The scenarios and the table are those of `benches/sweep`, which explains them.
-#![allow(missing_docs)]
-
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use serde_json::Value;
-use tapebus::corpus::{self, Writer};
+use tapebus::corpus::{self, ChatImport, Writer};
 use tapebus::replay::Replay;
 use tapebus::server::Options;
 use tapebus::{
@@ -23,130 +16,18 @@ use tapebus::{
     json, upkeep,
 };
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+use crate::Result;
+use crate::payloads::{bytes_of, weigh};
+
 /// The number and size of each payload that an agent got, in order.
 type Seen = Vec<(usize, usize)>;
 
 /// How many callers, conversations and order keys there are. Item `n` is in lane `n % LANES`.
 const LANES: usize = 8;
-const SUBSCRIBERS: usize = 3;
-/// Each kind's name, its size unless it is real, and its usual count.
-const PAYLOADS: [(&str, Option<usize>, usize); 4] = [
-    ("100B", Some(100), 2000),
-    ("64KiB", Some(64 << 10), 48),
-    ("4MiB", Some(4 << 20), 8),
-    ("real", None, 48),
-];
-/// The features that each times. The first names it.
-const SCENARIOS: [&[&str]; 9] = [
-    &["tasks", "record", "verify", "backup", "index rebuild"],
-    &["fan-out"],
-    &["sticky"],
-    &["ordered"],
-    &["context append", "context read"],
-    &["artifact put", "artifact get"],
-    &["dead fail", "dead list", "dead redrive"],
-    &["import"],
-    &["replay"],
-];
-const ONLY_EMBEDDED: [&str; 3] = ["index rebuild", "import", "replay"];
-
-#[tokio::main]
-async fn main() -> Result {
-    let (mut words, mut shrink) = (Vec::new(), 1);
-    let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
-    while let Some(argument) = arguments.next() {
-        if argument == "--shrink" {
-            shrink = arguments.next().ok_or("--shrink needs a number")?.parse::<usize>()?.max(1);
-        } else {
-            words.push(argument);
-        }
-    }
-    println!(
-        "| Feature | Interface | Payload | Count | Operations/s | MB/s | Time each, 10x / 1x |"
-    );
-    println!("|---|---|---|--:|--:|--:|--:|");
-    for features in SCENARIOS {
-        for (interface, is_remote) in [("Rust", false), ("WebSocket", true)] {
-            for (payload, size, count) in PAYLOADS {
-                let mut wanted = features.to_vec();
-                wanted.retain(|feature| !(is_remote && ONLY_EMBEDDED.contains(feature)));
-                wanted.retain(|feature| {
-                    let name = format!("{feature} {interface} {payload}");
-                    words.iter().all(|word| name.split(' ').any(|w| w.eq_ignore_ascii_case(word)))
-                });
-                let cells = rows(features[0], &wanted, is_remote, size, (count / shrink).max(1));
-                for (feature, cells) in wanted.iter().zip(cells.await?) {
-                    println!("| {feature} | {interface} | {payload} | {cells} |");
-                }
-            }
-        }
-    }
-    Ok(())
-}
-
-/// The figures for each wanted feature.
-async fn rows(
-    scenario: &str,
-    wanted: &[&str],
-    is_remote: bool,
-    size: Option<usize>,
-    count: usize,
-) -> Result<Vec<String>> {
-    if wanted.is_empty() {
-        return Ok(Vec::new());
-    }
-    let bodies = match (size, std::env::var_os("TAPEBUS_CORPORA")) {
-        (Some(size), _) => texts(size, 10 * count),
-        (None, Some(corpora)) if !corpora.is_empty() => conversations(Path::new(&corpora), count)?,
-        _ => return Ok(vec!["skipped: TAPEBUS_CORPORA is not set | | |".into(); wanted.len()]),
-    };
-    let mut payloads: Vec<Json> = Vec::new();
-    for (n, body) in bodies.into_iter().enumerate() {
-        payloads.push(format!(r#"{{"n":{n},"body":{body}}}"#).parse()?);
-    }
-    let usual = Trial::run(scenario, wanted, is_remote, &payloads[..count]).await?;
-    let large = Trial::run(scenario, wanted, is_remote, &payloads).await?;
-    let copies = if scenario == "fan-out" { SUBSCRIBERS } else { 1 };
-    let (operations, bytes) = (copies * payloads.len(), copies * bytes_of(&payloads));
-    let figures = usual.iter().zip(large).map(|(usual, large)| {
-        let (rate, megabytes) = (operations as f64 / large, bytes as f64 / large / 1e6);
-        format!("{operations} | {rate:.0} | {megabytes:.2} | {:.2}", large / usual / 10.0)
-    });
-    Ok(figures.collect())
-}
-
-/// JSON strings. Each starts elsewhere, since equal pieces of artifacts are stored once.
-fn texts(size: usize, count: usize) -> Vec<String> {
-    let size = size - r#"{"n":1000,"body":""}"#.len();
-    let (mut random, letters) = (fastrand::Rng::with_seed(0), b"abcdefghijklmnopqrstuvwxyz      ");
-    let text: String =
-        (0..size + count).map(|_| char::from(letters[random.usize(..letters.len())])).collect();
-    (0..count).map(|start| format!("\"{}\"", &text[start..start + size])).collect()
-}
-
-/// By turns a whole chat and a round of a negotiation: the same `count` ten times, or the ratio
-/// would compare two mixes.
-fn conversations(corpora: &Path, count: usize) -> Result<Vec<String>> {
-    let read = |path: PathBuf| -> Result<Value> { Ok(serde_json::from_slice(&fs::read(path)?)?) };
-    let (mut histories, mut rounds) = (BTreeSet::new(), Vec::new());
-    for entry in fs::read_dir(corpora.join("llm-deliberation/all_coop_temp1_base_gpt4"))? {
-        histories.insert(entry?.path());
-    }
-    for path in histories {
-        let history = read(path)?;
-        rounds.extend(history["rounds"].as_array().into_iter().flatten().map(Value::to_string));
-    }
-    let runs = read(corpora.join("tau-bench-airline/gpt-4o-airline.json"))?;
-    let chats = runs.as_array().into_iter().flatten().map(|run| run["traj"].to_string());
-    let bodies: Vec<String> =
-        chats.zip(rounds).flat_map(|(chat, round)| [chat, round]).take(count).collect();
-    assert_eq!(bodies.len(), count, "the corpora are too small");
-    Ok(bodies.into_iter().cycle().take(10 * count).collect())
-}
+pub const SUBSCRIBERS: usize = 3;
 
 /// One run of a scenario on a new bus. Work is checked once its clock has stopped.
-struct Trial<'a> {
+pub struct Trial<'a> {
     bus: Bus,
     scratch: &'a Path,
     payloads: &'a [Json],
@@ -156,7 +37,7 @@ struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    async fn run(
+    pub async fn run(
         scenario: &str,
         wanted: &[&str],
         is_remote: bool,
@@ -415,7 +296,7 @@ impl Trial<'_> {
 
         let started = Instant::now();
         let mut out = Writer::create(&path)?;
-        let imported = corpus::import_openai_chat(File::open(&source)?, None, &mut out)?;
+        let imported = ChatImport::default().run(File::open(&source)?, &mut out)?;
         out.finish()?;
         self.note("import", started);
         assert_eq!((imported.conversations, imported.cases), (self.count(), cases));
@@ -476,16 +357,4 @@ fn agent(number: usize, concurrency: usize, fails: bool, log: Arc<Mutex<Seen>>) 
 
 fn task(n: usize, payload: &Json) -> Message {
     Message::to("work", payload.clone()).with_id(n.to_string())
-}
-
-/// Its number and size, without the parsing that would outweigh the bus's own work.
-fn weigh(payload: &Json) -> (usize, usize) {
-    let text = payload.as_str();
-    let number =
-        text.strip_prefix(r#"{"n":"#).and_then(|rest| rest.split_once(',')?.0.parse().ok());
-    (number.expect("a payload starts with its number"), text.len())
-}
-
-fn bytes_of(payloads: &[Json]) -> usize {
-    payloads.iter().map(|payload| payload.as_str().len()).sum()
 }
