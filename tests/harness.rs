@@ -171,3 +171,30 @@ async fn spans_have_messaging_names_and_the_trace_context_but_no_payload() {
     }
     assert!(!log.contains("private"), "{log}");
 }
+
+#[tokio::test]
+async fn a_retry_never_takes_the_result_of_a_call_in_another_setting() {
+    let settings: [fn(&mut Message, &str); 4] = [
+        |call, name| *call = call.clone().in_conversation(name),
+        |call, name| call.access_scope = vec!["name".into(), name.into()],
+        |call, name| call.order_key = Some(name.into()),
+        |call, name| call.reply_to = Some(tapebus::Target::agent(name)),
+    ];
+    for set in settings {
+        let (bus, _directory) = open().await;
+        let namer = Agent::new("namer")
+            .capability("name")
+            .handle(async |task: Delivery| Ok(task.message().meta.clone().unwrap()));
+        let planner =
+            Agent::new("planner").capability("plan").handle(move |task: Delivery| async move {
+                let name = if task.attempt() == 1 { "ann" } else { "bob" };
+                let mut call = Message::to("name", json!("who?"));
+                call.meta = Some(json!(name).into());
+                set(&mut call, name);
+                let answer = task.request(call).await?;
+                if task.attempt() == 1 { Err(Failure::new("again")) } else { Ok(answer) }
+            });
+        tokio::spawn(Agent::run_team([namer, planner], bus.clone(), Until::CLOSED));
+        assert_eq!(bus.request(Message::to("plan", json!(0))).await.unwrap(), json!("bob").into());
+    }
+}

@@ -194,7 +194,18 @@ impl Delivery {
         message.id.is_empty().then_some(())?;
         let references =
             Json::of(&(&message.target, &message.after, &message.attachments, &message.scope_id));
-        let content = Key::of(&[&message.kind, references.as_str(), &message.payload.canonical()]);
+        let mut content =
+            Key::of(&[&message.kind, references.as_str(), &message.payload.canonical()]);
+        let Message { context_ref, access_scope, order_key, reply_to, .. } = &*message;
+        // Only when set, so that other calls keep the ids that they are stored under.
+        if context_ref.is_some()
+            || !access_scope.is_empty()
+            || order_key.is_some()
+            || reply_to.is_some()
+        {
+            let setting = Json::of(&(context_ref, access_scope, order_key, reply_to));
+            content = Key::of(&[&content.to_id(), setting.as_str()]);
+        }
         let call = self.0.calls.lock().next(content);
         let seq = self.lease().seq().to_string();
         message.id = Key::of(&[self.key(), &seq, &content.to_id(), &call.1.to_string()]).to_id();

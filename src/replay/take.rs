@@ -117,6 +117,13 @@ fn has_same_addressee(one: &Message, other: &Message) -> bool {
     one.kind == other.kind && one.target == other.target
 }
 
+/// What else tells equal calls apart. A call with no conversation of its own is in its case's.
+fn setting<'a>(call: &'a Message, case: &'a Message) -> impl PartialEq {
+    let context = call.context_ref.as_ref().or(case.context_ref.as_ref());
+    let conversation = context.map(|context| &context.conversation_id);
+    (conversation, &call.access_scope, &call.order_key, &call.reply_to)
+}
+
 impl Take {
     pub fn new(case: Arc<Case>) -> Self {
         Self {
@@ -222,6 +229,11 @@ impl Take {
         candidates.retain(|recorded| self.is_comparable(*recorded, sent));
         let (call, payload_of) =
             (self.message(sent), |at: usize| &self.case.calls[at].exchange.message.payload);
+        // Equal calls in two conversations must not swap answers when their order changes.
+        let case = &self.case.exchange.message;
+        candidates.sort_by_key(|at| {
+            setting(&self.case.calls[*at].exchange.message, case) != setting(call, case)
+        });
         if let Some(equal) = candidates.iter().find(|at| {
             call.payload == *payload_of(**at)
                 && call.target == self.case.calls[**at].exchange.message.target

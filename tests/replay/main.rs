@@ -194,3 +194,19 @@ async fn a_credential_is_in_no_corpus_and_its_agent_still_replays_clean() {
     );
     assert_eq!(recording.differences(agent, "").await, [""; 0]);
 }
+
+#[tokio::test]
+async fn equal_calls_in_two_conversations_keep_their_own_answers_in_any_order() {
+    let asker = |conversations: [&'static str; 2]| {
+        Agent::new("planner").capability("plan").handle(move |task: Delivery| async move {
+            let mut answers = std::collections::BTreeMap::new();
+            for conversation in conversations {
+                let call = Message::to("tool", json!("sum up")).in_conversation(conversation);
+                answers.insert(conversation, task.request(call).await?);
+            }
+            Ok(json!(answers))
+        })
+    };
+    let recording = Recording::of_one(asker(["a", "b"])).await;
+    assert_eq!(recording.differences(asker(["b", "a"]), "").await, [""; 0]);
+}
