@@ -44,7 +44,7 @@ impl Broker {
     }
 
     /// The messages of which one must move before this one can. `None` if it can move by itself.
-    fn blockers(&self, seq: Seq, examined: &mut HashSet<AgentId>) -> Option<Vec<Seq>> {
+    pub(super) fn blockers(&self, seq: Seq, examined: &mut HashSet<AgentId>) -> Option<Vec<Seq>> {
         let entry = self.ledger.get(seq).filter(|entry| {
             entry.ending().is_none() && entry.phase != Phase::Parked && !entry.is_step()
         })?;

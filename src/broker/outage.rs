@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::agents::AgentId;
 use super::timers::Timer;
 use super::{Broker, Turn};
-use crate::message::Time;
+use crate::message::{AttemptOutcome, Time};
+use crate::stored::{Attempt, Entry};
 
 #[derive(Default)]
 pub(super) struct Breaker {
@@ -56,6 +57,20 @@ impl Breaker {
 }
 
 impl Broker {
+    /// Whether an outage still costs this message no attempt.
+    pub(super) fn is_in_grace(&self, entry: &Entry, now: Time) -> bool {
+        entry.outage_since().is_none_or(|since| now.since(since) < self.settings.outage_grace)
+    }
+
+    /// Whether it last failed as unavailable, or is in line for an agent whose work is held.
+    pub(super) fn is_in_outage(&self, entry: &Entry, now: Time) -> bool {
+        let last = entry.attempts.iter().rev().find_map(Attempt::outcome);
+        let is_held =
+            |id| self.agents[id].breaker.flow != Flow::Open && !self.agents[id].has_room();
+        (last == Some(AttemptOutcome::Unavailable) && self.is_in_grace(entry, now))
+            || (self.is_ready(entry) && self.takers(&entry.route).any(is_held))
+    }
+
     pub(super) fn observe_outage(
         &mut self,
         turn: &Turn,

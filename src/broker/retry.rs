@@ -24,8 +24,7 @@ impl Broker {
             };
         };
         let (seq, now) = (entry.seq, turn.now.time);
-        let in_grace =
-            entry.outage_since().is_none_or(|since| now.since(since) < self.settings.outage_grace);
+        let in_grace = self.is_in_grace(entry, now);
         let (is_step, agent) = (entry.is_step(), self.leases[&self.handler_of(seq)].agent);
         if let Some(state) = failure.state.take() {
             self.settings.check_json("state", &state)?;

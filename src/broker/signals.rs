@@ -4,9 +4,10 @@
 //! early is simply a step that has already succeeded.
 
 use super::timers::Timer;
+use super::waits::given_timeout;
 use super::{Answer, Broker, Turn};
 use crate::message::{
-    AttemptOutcome, Caller, Error, Fault, Json, Key, LeaseId, Message, Reply, Result, Seq, seconds,
+    AttemptOutcome, Caller, Error, Fault, Json, Key, LeaseId, Message, Reply, Result, Seq,
 };
 use crate::stored::{Ending, Entry, Event, Phase};
 
@@ -24,8 +25,7 @@ impl Broker {
         timeout_seconds: Option<f64>,
     ) -> Result<Answer> {
         let handler = self.handler_of(self.held(caller, lease)?.seq);
-        let timeout =
-            timeout_seconds.map(|timeout| seconds("timeout_seconds", timeout)).transpose()?;
+        let timeout = given_timeout(timeout_seconds)?;
         let mut message = self.signal_record(handler, name)?;
         message.expires_at =
             timeout.map(|timeout| (turn.now.time + timeout).on_wall(turn.now.skew_micros));

@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use foldhash::HashSet;
+
 use super::agents::AgentId;
 use super::timers::Timer;
 use super::{Answer, Broker, Effect, Ticket, Turn};
 use crate::message::{
     Caller, Error, Fault, Json, LeaseId, Message, Reply, Result, Seq, State, Time, seconds,
 };
-use crate::stored::Entry;
+use crate::stored::{Entry, Phase};
 
 #[derive(Default)]
 pub(super) struct Waits {
@@ -25,10 +27,18 @@ struct Wait {
     handler: Option<LeaseId>,
     timeout: Duration,
     until: Time,
+    /// A handler that named no timeout outwaits a signal or an outage.
+    is_patient: bool,
+    /// Whether its message was held up when its time last ran out.
+    was_held_up: bool,
 }
 
 fn tickets_of<K: Ord + Copy>(set: &BTreeSet<(K, Ticket)>, key: K) -> Vec<Ticket> {
     set.range((key, Ticket(0))..=(key, Ticket(u64::MAX))).map(|(_, ticket)| *ticket).collect()
+}
+
+pub(super) fn given_timeout(given: Option<f64>) -> Result<Option<Duration>> {
+    given.map(|given| seconds("timeout_seconds", given)).transpose()
 }
 
 impl Waits {
@@ -54,7 +64,7 @@ impl Broker {
         lease: Option<LeaseId>,
         timeout_seconds: Option<f64>,
     ) -> Result<Answer> {
-        let timeout = self.timeout(timeout_seconds)?;
+        let timeout = given_timeout(timeout_seconds)?;
         let runs_again = lease
             .is_some_and(|lease| self.is_dead_step_of_earlier_attempt(caller, lease, &message.id));
         let receipt = self.publish(turn, caller, message, lease, lease.is_some())?;
@@ -98,13 +108,9 @@ impl Broker {
         id: &str,
         timeout_seconds: Option<f64>,
     ) -> Result<Answer> {
-        let timeout = self.timeout(timeout_seconds)?;
+        let timeout = given_timeout(timeout_seconds)?;
         let entry = self.named(turn, caller, id)?;
         self.wait_for(turn, ticket, &entry, None, timeout)
-    }
-
-    fn timeout(&self, given: Option<f64>) -> Result<Duration> {
-        given.map_or(Ok(self.settings.request_timeout), |given| seconds("timeout_seconds", given))
     }
 
     fn wait_for(
@@ -113,16 +119,21 @@ impl Broker {
         ticket: Ticket,
         entry: &Entry,
         handler: Option<LeaseId>,
-        timeout: Duration,
+        timeout: Option<Duration>,
     ) -> Result<Answer> {
         match entry.outcome(turn.tape)? {
             Some(Ok(result)) => return Ok(Answer::Now(Reply::Result(result))),
             Some(Err(fault)) => return Ok(Answer::Refused(Error::Failed(fault))),
             None => {}
         }
+        let is_patient = handler.is_some() && timeout.is_none();
+        let timeout = timeout.unwrap_or(self.settings.request_timeout);
         let until = turn.now.time + timeout;
         self.timers.set(until, Timer::WaitEnds(ticket));
-        self.waits.by_ticket.insert(ticket, Wait { on: entry.seq, handler, timeout, until });
+        self.waits.by_ticket.insert(
+            ticket,
+            Wait { on: entry.seq, handler, timeout, until, is_patient, was_held_up: false },
+        );
         self.waits.by_message.insert((entry.seq, ticket));
         if let Some(lease) = handler {
             self.waits.by_handler.insert((lease, ticket));
@@ -173,12 +184,37 @@ impl Broker {
     }
 
     pub(super) fn give_up_wait(&mut self, turn: &mut Turn, ticket: Ticket) -> Result<()> {
-        let Wait { on, handler, timeout, .. } = self.waits.by_ticket[&ticket];
+        let Wait { on, handler, timeout, is_patient, was_held_up, .. } =
+            self.waits.by_ticket[&ticket];
+        let is_held_up = is_patient && self.is_held_up(on, turn.now.time);
+        // One that was held up last time may only just have got going again.
+        if is_held_up || was_held_up {
+            let until = turn.now.time + timeout;
+            self.timers.set(until, Timer::WaitEnds(ticket));
+            self.waits.by_ticket.entry(ticket).and_modify(|wait| {
+                (wait.until, wait.was_held_up) = (until, is_held_up);
+            });
+            return Ok(());
+        }
         let error = Error::Timeout(timeout);
         self.end_wait(turn, ticket, Err(error.clone()));
         handler.map_or(Ok(()), |handler| {
             self.report_timeout(turn, handler.seq, on, &Fault::from(&error))
         })
+    }
+
+    /// Whether a message, or anything that it waits on, is parked or in an outage.
+    fn is_held_up(&self, awaited: Seq, now: Time) -> bool {
+        let (mut open, mut seen, mut examined) =
+            (vec![awaited], BTreeSet::new(), HashSet::default());
+        while let Some(seq) = open.pop() {
+            let Some(entry) = self.ledger.get(seq).filter(|_| seen.insert(seq)) else { continue };
+            if entry.phase == Phase::Parked || self.is_in_outage(entry, now) {
+                return true;
+            }
+            open.extend(self.blockers(seq, &mut examined).into_iter().flatten());
+        }
+        false
     }
 
     /// Ends the waits of a handler whose attempt is over.

@@ -134,3 +134,59 @@ fn a_wide_cancellation_goes_on_after_a_crash() {
     ",
     );
 }
+
+#[test]
+fn handlers_outwait_an_approval_however_far_down_unless_they_named_a_timeout() {
+    check(
+        "
+        register w can=work slots=9 ttl=1year
+        publish top to=work                             -> deliver top w
+        request middle to=work by=w/top                 -> deliver middle w
+        request leaf to=work by=w/middle                -> deliver leaf w
+        wait_for w leaf name=ok                         -> leaf parked; stop leaf w parked
+        publish hasty to=work                           -> deliver hasty w
+        request later to=work after=leaf by=w/hasty timeout=10m
+        outcome leaf
+        advance 10m                                     -> later timeout; leaf timeout
+        cancel later                                    -> 1
+        advance 2days
+        advance 599s
+        signal leaf name=ok                             -> deliver leaf w
+        advance 10m
+        complete w leaf result=1                        -> leaf result 1
+        advance 1s                                      -> middle timeout
+    ",
+    );
+}
+
+#[test]
+fn a_handler_outwaits_its_calls_outage_for_the_grace_period() {
+    Script::with(|settings| settings.outage_grace = std::time::Duration::from_secs(3600)).run(
+        "
+        register w can=work
+        register t can=tool ttl=1year
+        publish m to=work              -> deliver m w
+        request call to=tool by=w/m    -> deliver call t
+        fail t call unavailable=true retry_after_seconds=3000
+        advance 69m                    -> deliver call t
+        advance 1m                     -> call timeout
+    ",
+    );
+}
+
+#[test]
+fn a_handler_outwaits_the_hold_on_the_agent_that_its_call_is_queued_for() {
+    Script::with(|settings| settings.outage_threshold = 1).run(
+        "
+        register w can=work
+        register t can=tool
+        publish other to=tool          -> deliver other t
+        fail t other unavailable=true retry_after_seconds=3600
+        cancel other                   -> 1
+        publish m to=work              -> deliver m w
+        request call to=tool by=w/m
+        advance 1h                     -> deliver call t
+        complete t call result=1       -> call result 1
+    ",
+    );
+}
