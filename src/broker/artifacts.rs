@@ -10,7 +10,8 @@ use foldhash::HashMap;
 
 use super::{Answer, Broker, Turn};
 use crate::message::{
-    Artifact, Attachment, Caller, Data, Error, Key, Message, Name, Part, Reply, Result, Time,
+    Artifact, Attachment, Caller, Data, Error, Json, Key, Message, Name, Part, Reply, Result, Seq,
+    Time,
 };
 use crate::stored::{Belonging, Blob, Event, Extent, Fact, FactKey, Row, RowKey, Shared, encode};
 
@@ -201,6 +202,31 @@ impl Broker {
             .attachments
             .iter_mut()
             .try_for_each(|attachment| self.resolve(caller, attachment).map(drop))
+    }
+
+    /// A later attempt gets the stored result, and must still find what that refers to.
+    pub(super) fn pin_returned(&mut self, turn: &mut Turn, seq: Seq, result: &Json) {
+        for mut artifact in Attachment::within(result) {
+            let bus = Caller::admin_of(self.ledger[seq].route.namespace.clone());
+            if let Ok(blob) = self.resolve(&bus, &mut artifact).map(|blob| blob.key) {
+                self.note(turn, Fact::Returned(blob, seq));
+            }
+        }
+    }
+
+    /// Whether history holds a message whose result refers to it.
+    pub(super) fn is_returned(&self, turn: &mut Turn, blob: Key) -> Result<bool> {
+        for fact in self.ledger.facts_from(FactKey::Returned(blob, Seq::MIN)) {
+            match *fact {
+                Fact::Returned(of, by) if of == blob => {
+                    if self.entry(turn, by)?.is_some() {
+                        return Ok(true);
+                    }
+                }
+                _ => break,
+            }
+        }
+        Ok(false)
     }
 
     pub(super) fn read_artifact(

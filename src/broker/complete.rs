@@ -170,6 +170,9 @@ impl Broker {
         how: Ending,
         outcome: Result<&Json, Fault>,
     ) {
+        if let Ok(result) = outcome {
+            self.pin_returned(turn, seq, result);
+        }
         let (id, extent) = (self.ledger[seq].id, turn.attach(&content_of(&outcome)));
         self.emit(turn, Event::Ended { seq, how, outcome: extent });
         self.notify_outcome(turn, seq, &outcome);

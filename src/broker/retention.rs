@@ -121,9 +121,13 @@ impl Broker {
             Fact::Blob(blob)
                 if blob.written < lapsed
                     && blob.guard.scope().is_none_or(|scope| self.scope(scope).is_none())
-                    && !self.is_in_use(turn, Shared::Blob(blob.key), horizon)? =>
+                    && !self.is_in_use(turn, Shared::Blob(blob.key), horizon)?
+                    && !self.is_returned(turn, blob.key)? =>
             {
                 self.forget_blob(turn, blob.key);
+            }
+            Fact::Returned(_, by) if self.entry(turn, by)?.is_none() => {
+                self.retract(turn, fact.key());
             }
             // Compaction can keep a finished message for up to twice the retention.
             Fact::ClosedScope { key, at, .. }

@@ -47,8 +47,8 @@ struct Recorder<'a> {
     /// For each message still to come that a case called, the ids of those cases.
     callers: BTreeMap<Seq, Vec<String>>,
     contexts: Contexts,
-    /// The versions that have been written.
-    artifacts: HashSet<Option<String>>,
+    /// Those that have been written.
+    artifacts: HashSet<String>,
     recorded: Recorded,
 }
 
@@ -85,7 +85,10 @@ impl Recorder<'_> {
                 self.callers.entry(*call).or_default().push(report.message.id.clone())
             });
         }
-        callers.into_iter().try_for_each(|caller| self.write_call(&report, caller))
+        for caller in callers {
+            self.write_call(&report, caller).await?;
+        }
+        Ok(())
     }
 
     async fn write_case(&mut self, report: &Report, was_called: bool) -> Result<()> {
@@ -102,6 +105,10 @@ impl Recorder<'_> {
         for artifact in report.message.attachments.iter().filter(|_| attempt.is_some()) {
             self.write_artifact(artifact).await?;
         }
+        for awaited in report.message.outcomes.iter().filter(|_| attempt.is_some()) {
+            self.write_returned(awaited.result.as_ref()).await?;
+        }
+        self.write_returned(report.result.as_ref().filter(|_| was_called)).await?;
         let mut exchange = exchange_of(report);
         exchange.handled_by = attempt.map(|attempt| attempt.agent.clone());
         exchange.incidental = report.message.parent_id.is_some() && !was_called;
@@ -113,14 +120,15 @@ impl Recorder<'_> {
             }
             // The handler named an id that was already there.
             if let Some(earlier) = &self.fetch(call).await? {
-                self.write_call(earlier, report.message.id.clone())?;
+                self.write_call(earlier, report.message.id.clone()).await?;
             }
         }
         Ok(())
     }
 
     /// Writes a message only as an answer on its caller's tape.
-    fn write_call(&mut self, report: &Report, caller: String) -> Result<()> {
+    async fn write_call(&mut self, report: &Report, caller: String) -> Result<()> {
+        self.write_returned(report.result.as_ref()).await?;
         let mut exchange = exchange_of(report);
         exchange.message.parent_id = Some(caller);
         self.write(exchange)
@@ -131,16 +139,27 @@ impl Recorder<'_> {
         self.out.write(Line::Message(Box::new(exchange)))
     }
 
+    /// The artifacts that a result refers to, since the handler that is given it may read them.
+    async fn write_returned(&mut self, result: Option<&Json>) -> Result<()> {
+        for artifact in result.map(Attachment::within).unwrap_or_default() {
+            self.write_artifact(&artifact).await?;
+        }
+        Ok(())
+    }
+
     async fn write_artifact(&mut self, artifact: &Attachment) -> Result<()> {
-        let mut parts = u64::from(self.artifacts.insert(artifact.version.clone()));
+        let mut parts = u64::from(self.artifacts.insert(artifact.identity().clone()));
+        let mut pinned = artifact.clone();
         for number in 0.. {
             let part = match number < parts {
-                true => self.bus.read_part(artifact.clone(), number).await,
+                true => self.bus.read_part(pinned, number).await,
                 false => break,
             };
             // An artifact that was erased is as absent in a replay as it is here.
-            let part = if let Err(Error::NotFound(_)) = part { break } else { part? };
-            parts = part.parts;
+            let mut part = if let Err(Error::NotFound(_)) = part { break } else { part? };
+            (parts, pinned) = (part.parts, part.artifact.clone());
+            // A replay looks for it as it was referred to.
+            part.artifact.version.clone_from(&artifact.version);
             self.out.write(Line::Artifact(part))?;
         }
         Ok(())

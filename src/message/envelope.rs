@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use memchr::memmem::Finder;
 use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_json::Value;
 use std::sync::LazyLock;
 
 use super::parse::{if_readable, one_or_many, or_default};
@@ -248,6 +249,32 @@ impl Message {
     pub(super) fn annotation_bytes(&self) -> usize {
         let tags: usize = self.tags.iter().map(|(name, value)| name.len() + value.len()).sum();
         tags + self.meta.as_ref().map_or(0, Json::size)
+    }
+}
+
+impl Attachment {
+    /// The artifacts that a result refers to, at any depth: as attachments, or by reference alone.
+    pub(crate) fn within(result: &Json) -> Vec<Self> {
+        // Nearly all have none, and need no parsing.
+        let parsed = result.as_str().contains("store:").then(|| result.parse().ok());
+        let (mut open, mut found): (Vec<Value>, _) = (Vec::from_iter(parsed.flatten()), Vec::new());
+        while let Some(value) = open.pop() {
+            let reference = value.get("ref").unwrap_or(&value).as_str();
+            if let Some(reference) = reference.filter(|text| text.starts_with(Self::PREFIX)) {
+                let version = value["version"].as_str().map(Into::into);
+                found.push(Self { version, ..Self::new(reference) });
+            } else if let Value::Array(items) = value {
+                open.extend(items);
+            } else if let Value::Object(members) = value {
+                open.extend(members.into_values());
+            }
+        }
+        found
+    }
+
+    /// What tells its content from others: its version, or with none its reference.
+    pub(crate) fn identity(&self) -> &String {
+        self.version.as_ref().unwrap_or(&self.reference)
     }
 }
 

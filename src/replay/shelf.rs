@@ -13,7 +13,9 @@ use wildmatch::WildMatch;
 
 use super::policy::Policy;
 use crate::corpus::{ContextLine, Exchange, Line, Reader, parse_line};
-use crate::message::{Context, ContextChange, ContextRef, Error, Json, Key, Message, Part, Result};
+use crate::message::{
+    Attachment, Context, ContextChange, ContextRef, Error, Json, Key, Message, Part, Result,
+};
 
 /// Which of the agents' messages are cases. Each part that is set narrows them.
 #[derive(Clone, Default)]
@@ -48,7 +50,7 @@ pub(super) struct Shelf {
     previous: Vec<(LineNumber, LineNumber)>,
     /// Each conversation's lines, with their versions. Sorted.
     contexts: Vec<(Key, LineNumber, u64)>,
-    artifacts: HashMap<Option<String>, Vec<LineNumber>>,
+    artifacts: HashMap<String, Vec<LineNumber>>,
 }
 
 pub(super) struct Case {
@@ -220,8 +222,8 @@ impl Shelf {
         })
     }
 
-    pub fn artifact(&self, version: &Option<String>, part: u64) -> Result<Option<Part>> {
-        let line = self.artifacts.get(version).and_then(|lines| lines.get(part as usize));
+    pub fn artifact(&self, wanted: &Attachment, part: u64) -> Result<Option<Part>> {
+        let line = self.artifacts.get(wanted.identity()).and_then(|lines| lines.get(part as usize));
         let line = line.map(|line| parse_line(&self.text(*line)?)).transpose()?;
         Ok(line.and_then(|line| if let Line::Artifact(part) = line { Some(part) } else { None }))
     }
@@ -264,9 +266,12 @@ impl Loading<'_> {
                 number,
                 line.snapshot_version,
             )),
-            Line::Artifact(part) => {
-                self.shelf.artifacts.entry(part.artifact.version).or_default().push(number)
-            }
+            Line::Artifact(part) => self
+                .shelf
+                .artifacts
+                .entry(part.artifact.identity().clone())
+                .or_default()
+                .push(number),
             Line::Message(exchange) => return self.add_message(&exchange, number),
         }
         Ok(())

@@ -401,16 +401,18 @@ impl Tape {
     /// What the recording lacks, the agent may have just written.
     fn read_artifact(&self, wanted: &Attachment, part: u64) -> Option<Result<Reply>> {
         self.cases().iter().find_map(|case| {
-            let pinned = case
-                .exchange
-                .message
-                .attachments
-                .iter()
-                .find(|own| own.reference == wanted.reference);
-            let version = wanted.version.clone().or_else(|| pinned?.version.clone());
+            let message = &case.exchange.message;
+            let called = case.calls.iter().flat_map(|call| &call.exchange.result);
+            let results = called.chain(message.outcomes.iter().flat_map(|it| &it.result));
+            let mut given =
+                message.attachments.iter().cloned().chain(results.flat_map(Attachment::within));
+            let version = wanted
+                .version
+                .clone()
+                .or_else(|| given.find(|own| own.reference == wanted.reference)?.version);
             Some(
                 case.shelf
-                    .artifact(&version, part)
+                    .artifact(&Attachment { version, ..wanted.clone() }, part)
                     .transpose()?
                     .map(|part| Reply::Part(Box::new(part))),
             )

@@ -43,6 +43,8 @@ pub(crate) enum Fact {
     },
     /// An access token, by the hash of its secret, with its [`Token`](crate::Token) as JSON.
     Token(Key, String),
+    /// A blob, and a message whose result refers to it.
+    Returned(Key, Seq),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -59,6 +61,7 @@ pub(crate) enum FactKey {
     Blob(Key),
     ClosedScope(Key),
     Token(Key),
+    Returned(Key, Seq),
 }
 
 impl Fact {
@@ -84,6 +87,7 @@ impl Fact {
             Self::Blob(blob) => FactKey::Blob(blob.key),
             Self::ClosedScope { key, .. } => FactKey::ClosedScope(*key),
             Self::Token(hash, _) => FactKey::Token(*hash),
+            Self::Returned(blob, by) => FactKey::Returned(*blob, *by),
         }
     }
 }

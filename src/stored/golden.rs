@@ -230,6 +230,7 @@ fn samples() -> Samples {
         Fact::Artifact { name: KEY, blob: KEY },
         Fact::ClosedScope { key: KEY, owner: Some(name.clone()), at: TIME },
         Fact::Token(KEY, "{}".into()),
+        Fact::Returned(KEY, SEQ),
         Fact::Blob(Blob { key: KEY, name: KEY, bytes: 9, chunks: vec![KEY], guard, written: TIME }),
     ];
     samples.add("fact-key", facts.iter().map(Fact::key));

@@ -210,3 +210,25 @@ async fn equal_calls_in_two_conversations_keep_their_own_answers_in_any_order() 
     let recording = Recording::of_one(asker(["a", "b"])).await;
     assert_eq!(recording.differences(asker(["b", "a"]), "").await, [""; 0]);
 }
+
+#[tokio::test]
+async fn an_artifact_that_a_call_returned_is_recorded_with_it() {
+    for (returns_version, reads_version) in [(true, true), (true, false), (false, false)] {
+        let agent =
+            Agent::new("planner").capability("plan").handle(move |task: Delivery| async move {
+                let fetch = async |step: Delivery| {
+                    let page = step.bus().put_artifact("page", &b"high water"[..]).await?;
+                    Ok(if returns_version { json!(page) } else { json!(page.reference) })
+                };
+                let page: Value = task.step("fetch", json!(null), fetch).await?;
+                let mut page: tapebus::Attachment = serde_json::from_value(page)?;
+                page.version.take_if(|_| !reads_version);
+                let mut content = Vec::new();
+                task.bus().read_artifact(&page, &mut content).await?;
+                Ok(json!(String::from_utf8(content)?))
+            });
+        let recording = Recording::of_one(agent.clone()).await;
+        assert!(recording.text().contains(r#""result":"high water""#));
+        assert_eq!(recording.differences(agent, "").await, [""; 0]);
+    }
+}

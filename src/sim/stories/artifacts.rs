@@ -69,3 +69,32 @@ fn a_scopes_artifact_is_for_its_members_and_goes_when_it_closes() {
     ",
     );
 }
+
+#[test]
+fn an_artifact_that_a_finished_step_returned_lasts_as_long_as_that_step() {
+    for (stop, resume) in [
+        ("wait_for w m name=ok -> m parked; stop m w parked", "signal m name=ok"),
+        ("fail w m retry=false", "redrive m"),
+    ] {
+        let mut script = Script::new();
+        script.put_artifact("page", b"fetched once", "");
+        script.run(&format!(
+            r#"
+            register w can=work
+            publish m to=work                             -> deliver m w
+            step fetch to=fetch by=w/m                    -> run fetch
+            complete w fetch result={{"pages":["store://artifacts/page","store://artifacts/none"]}}
+            {stop}
+            advance 30days
+            crash
+            advance 30days
+            register w can=work
+            {resume}                                      -> deliver m w
+            read_artifact artifact=store://artifacts/page -> fetched once
+            complete w m
+            advance 60days
+            read_artifact artifact=store://artifacts/page -> read_artifact not_found
+        "#
+        ));
+    }
+}
