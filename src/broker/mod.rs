@@ -268,8 +268,8 @@ impl Broker {
             Command::DeadLetter { id } => self.dead_letter(turn, caller, id),
             Command::Redrive { id } => self.redrive(turn, caller, id).map(done),
             Command::Discard { id } => self.discard(turn, caller, id).map(done),
-            Command::Forget { ids, conversation_id } => {
-                self.forget(turn, caller, ids, conversation_id.as_deref())
+            Command::Forget { ids, conversation_id, keep } => {
+                self.forget(turn, caller, ids, conversation_id.as_deref(), keep)
             }
             Command::Detach {} => {
                 self.detach(turn, caller);

@@ -4,6 +4,8 @@
 //! written again at the head, whole; the rest is forgotten. Both are events like any other, so no
 //! stale copy can land after a newer change.
 
+use foldhash::HashSet;
+
 use super::artifacts::stored_chunk;
 use super::contexts::snapshot;
 use super::{Answer, Broker, Turn};
@@ -273,8 +275,10 @@ impl Broker {
         caller: &Caller,
         ids: &[String],
         conversation_id: Option<&str>,
+        keep: &[String],
     ) -> Result<Answer> {
         caller.require_admin()?;
+        let kept: HashSet<Key> = keep.iter().filter_map(|version| Key::from_hex(version)).collect();
         let mut forgotten = 0;
         for id in ids {
             let Some(entry) = self.find(turn, caller.key(id))? else { continue };
@@ -284,7 +288,9 @@ impl Broker {
             }
             for shared in entry.uses() {
                 // Another message that is unfinished still needs it.
-                if let (Shared::Blob(blob), false) = (shared, self.lookups.is_pinned(shared)) {
+                if let (Shared::Blob(blob), false) = (shared, self.lookups.is_pinned(shared))
+                    && !kept.contains(&blob)
+                {
                     self.forget_blob(turn, blob);
                 }
             }
@@ -294,6 +300,11 @@ impl Broker {
             let versions = turn.tape.versions(conversation)?;
             self.emit(turn, Event::ContextForgotten { conversation, versions, is_whole: true });
             self.retract(turn, FactKey::ContextGuard(conversation));
+        }
+        // What an agent last said of itself may quote any of it.
+        for id in self.agents.ids().collect::<Vec<_>>() {
+            let agent = &mut self.agents[id];
+            agent.state.take_if(|_| agent.namespace == caller.namespace);
         }
         Ok(Answer::Now(Reply::Number(forgotten)))
     }

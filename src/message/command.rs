@@ -212,6 +212,9 @@ pub enum Command {
         #[serde(default)]
         ids: Vec<String>,
         conversation_id: Option<String>,
+        /// The versions of their attachments that are to stay.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        keep: Vec<String>,
     },
     /// The second half: all that has left history leaves the disk.
     Purge {},

@@ -37,8 +37,8 @@ pub(crate) use parse::{
 pub use policy::{Bridge, Capability, Limit};
 pub use registration::{Location, Registration};
 pub use report::{
-    AttemptOutcome, AttemptReport, Call, DeadLetter, Happening, Happenings, Page, Published,
-    Receipt, Report, State,
+    AttemptOutcome, AttemptReport, Call, DeadLetter, Erased, Happening, Happenings, Page,
+    Published, Receipt, Report, State,
 };
 pub use settings::Settings;
 pub(crate) use stats::Tallies;

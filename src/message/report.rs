@@ -1,13 +1,14 @@
 //! What the bus tells its callers.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AgentStatus, Context, Error, Fault, Json, LeaseId, Lifecycle, Message, Seq, Target, Usage,
-    present,
+    AgentStatus, Attachment, Context, Error, Fault, Json, LeaseId, Lifecycle, Message, Seq, Target,
+    Usage, present,
 };
 
 const BRIEF_BYTES: usize = 300;
@@ -310,3 +311,18 @@ macro_rules! display_as_in_json {
 }
 
 display_as_in_json!(State, AttemptOutcome, Lifecycle);
+
+/// What an erasure removed, and what it left.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Erased {
+    /// How many messages it removed.
+    #[serde(rename = "erased")]
+    pub messages: u64,
+    /// Their attachments that stay, since other messages use them too.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept_artifacts: Vec<Attachment>,
+    /// The conversations that they were in, whose contexts stay.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub kept_conversations: BTreeSet<String>,
+}

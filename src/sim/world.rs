@@ -292,7 +292,7 @@ impl World {
             0 => Command::Purge {},
             1 if is_plain => {
                 self.model.sent_cancel(&id, true);
-                Command::Forget { ids: vec![id], conversation_id: None }
+                Command::Forget { ids: vec![id], conversation_id: None, keep: Vec::new() }
             }
             2 | 3 => {
                 self.model.sent_cancel(&id, false);

@@ -271,3 +271,31 @@ fn a_real_full_tmpfs_refuses_new_work_drains_and_resumes() {
     sandbox.lines("verify");
     assert!(stored > 500, "{stored}");
 }
+
+#[test]
+fn erase_keeps_and_names_what_other_messages_share() {
+    let sandbox = Sandbox::new();
+    for name in ["shared", "own"] {
+        sandbox.write("file", name);
+        sandbox.lines(&format!("artifact put {name} file"));
+    }
+    let (mut doomed, mut other) = (task("doomed", 1), task("other", 2));
+    doomed["attachments"] = json!(["store://artifacts/shared", "store://artifacts/own"]);
+    doomed["context_ref"] = json!({"conversation_id": "chat"});
+    other["attachments"] = json!(["store://artifacts/shared"]);
+    sandbox.publish([doomed, other]);
+    sandbox.lines("cancel other");
+
+    assert_eq!(
+        sandbox.run("erase --trace doomed").succeeded().out.lines().collect::<Vec<_>>(),
+        [
+            "erased 1 message",
+            "  kept: store://artifacts/shared, which other messages use",
+            "  kept: the context of conversation chat; `erase --conversation` removes it"
+        ]
+    );
+    assert_eq!(sandbox.run("artifact get shared").succeeded().out, "shared");
+    sandbox.run("artifact get own").refused("not found");
+    assert_eq!(sandbox.json("erase --trace other"), json!({"erased": 1}));
+    sandbox.run("artifact get shared").refused("not found");
+}

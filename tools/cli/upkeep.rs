@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Args;
 use tapebus::upkeep::{self, Repair, Verification};
-use tapebus::{Erasure, Error, json};
+use tapebus::{Erased, Erasure, Error};
 
 use crate::cli::Finding;
 use crate::cli::options::{Global, name_and_value};
@@ -135,10 +135,23 @@ impl Erase {
             .or(self.trace.map(Erasure::Trace))
             .or(by_tag);
         let bus = global.open().await?;
-        let erased = bus.erase(&what.context("name a conversation, a trace or a tag")?).await?;
+        let erased =
+            bus.erase_and_report(&what.context("name a conversation, a trace or a tag")?).await?;
         bus.close().await?;
-        Ok(global.print(&json!({"erased": erased}), |_| {
-            vec![format!("erased {}", counted(erased, "message"))]
-        })?)
+        Ok(global.print(&erased, describe_erasure)?)
     }
+}
+
+fn describe_erasure(erased: &Erased) -> Vec<String> {
+    let mut lines = vec![format!("erased {}", counted(erased.messages, "message"))];
+    lines.extend(listed(
+        erased
+            .kept_artifacts
+            .iter()
+            .map(|artifact| format!("  kept: {}, which other messages use", artifact.reference)),
+    ));
+    lines.extend(listed(erased.kept_conversations.iter().map(|id| {
+        format!("  kept: the context of conversation {id}; `erase --conversation` removes it")
+    })));
+    lines
 }

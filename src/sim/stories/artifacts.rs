@@ -98,3 +98,26 @@ fn an_artifact_that_a_finished_step_returned_lasts_as_long_as_that_step() {
         ));
     }
 }
+
+#[test]
+fn erasing_spares_the_artifacts_that_are_to_stay_and_clears_what_agents_reported() {
+    let mut script = Script::new();
+    script.put_artifact("a", b"shared", "");
+    script.run(
+        r#"
+        register w
+        heartbeat w state=secret
+        publish m to=work attachments=["store://artifacts/a"]
+    "#,
+    );
+    assert!(script.status().agents[0].state.is_some());
+    let version = script.report("m").message.attachments.remove(0).version.unwrap();
+    script.run(&format!(
+        r#"
+        forget ids=["m"] keep={version}            -> 1
+        purge
+        read_artifact artifact=store://artifacts/a -> shared
+    "#
+    ));
+    assert_eq!(script.status().agents[0].state, None);
+}
