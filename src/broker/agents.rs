@@ -184,8 +184,9 @@ impl Broker {
                 "an admin has terminated agent {name:?}; resume it first"
             )));
         }
-        let is_new_process =
-            registration.leases.is_empty() && self.agents.of_caller(caller).is_err();
+        let is_new_process = !std::mem::take(&mut registration.resumed)
+            && registration.leases.is_empty()
+            && self.agents.of_caller(caller).is_err();
         let id = match self.agents.named(&caller.namespace, &name) {
             None => self.add_agent(caller.namespace.clone(), registration),
             Some(id) if self.agents[id].session == Some(session) => {

@@ -161,6 +161,7 @@ impl Connection {
             let registration = Registration {
                 leases: self.leases.iter().copied().collect(),
                 subscriptions: Vec::new(),
+                resumed: true,
                 ..registration
             };
             queue(

@@ -40,6 +40,9 @@ pub struct Registration {
     /// are delivered again.
     #[serde(deserialize_with = "or_default")]
     pub leases: Vec<LeaseId>,
+    /// Whether this is the same process on a new connection, so that a drain stays in force.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
+    pub resumed: bool,
     /// Where it runs. The transport knows this; an agent cannot claim it.
     #[serde(skip)]
     pub location: Location,

@@ -149,3 +149,20 @@ fn pausing_a_message_that_must_run_alone_does_not_idle_its_whole_process() {
     ",
     );
 }
+
+#[test]
+fn a_drain_outlasts_a_reconnection_and_ends_with_a_new_process() {
+    check(
+        "
+        register w remote can=work
+        control action=drain to=agent/w
+        publish m to=work
+        restart
+        register w remote can=work resumed=true
+        advance 1m
+        register w remote can=work resumed=true
+        leave w
+        register w remote can=work -> deliver m w
+    ",
+    );
+}
