@@ -1,5 +1,7 @@
 """What calls raise, and what handlers raise to say how they failed."""
 
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """A call to the bus did not succeed. `code` is the stable word for why."""
@@ -87,7 +89,19 @@ _ERRORS: dict[str, type[Error]] = {
     "closed": Closed,
 }
 # The common SDKs' and HTTP clients' names for a server that cannot be reached.
-_UNREACHABLE = {"ConnectionRefusedError", "APIConnectionError", "ConnectError", "ClientConnectorError"}
+_UNREACHABLE = {
+    "ConnectionRefusedError",
+    "APIConnectionError",
+    "ConnectError",
+    "ClientConnectorError",
+    "ConnectTimeout",
+    "ConnectionTimeoutError",
+    "socket.gaierror",
+    # Python's own of this name covers a broken pipe too.
+    "requests.ConnectionError",
+}
+# These pass for one of those, but come after the request was sent, so it may have had its effect.
+_CUT_OFF = {"APITimeoutError", "urllib3.ProtocolError", "urllib3.ReadTimeoutError"}
 
 
 def exception(code: str, message: str, retry_after: float | None = None) -> BaseException:
@@ -99,18 +113,51 @@ def exception(code: str, message: str, retry_after: float | None = None) -> Base
     return kind(message, code.removeprefix("failed:"), retry_after)
 
 
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """An exception and those that it wraps. One that was only being handled is no cause: a fallback's bug is a bug."""
+    seen = set()
+    link: object = error
+    while isinstance(link, BaseException) and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        # Whoever raised one of ours has already said what it is.
+        if isinstance(link, Failure | Error):
+            return
+        link = link.__cause__ or next(iter(link.args), None)
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    # The innermost knows best.
+    for cause in reversed(list(_causes(error))):
+        kinds = type(cause).__mro__
+        names = {kind.__name__ for kind in kinds} | {
+            f"{kind.__module__.split('.')[0]}.{kind.__name__}" for kind in kinds
+        }
+        if names & (_UNREACHABLE | _CUT_OFF):
+            return not names & _CUT_OFF
+    return False
+
+
+def _http_answer(error: BaseException) -> tuple[int | None, object]:
+    """The status and the headers that an exception or a cause of it carries."""
+    for cause in _causes(error):
+        holders = (cause, getattr(cause, "response", None))
+        for status in (getattr(holder, name, None) for holder in holders for name in ("status_code", "status")):
+            if isinstance(status, int) and 100 <= status < 600:
+                return status, getattr(holders[1], "headers", None) or getattr(cause, "headers", None)
+    return None, None
+
+
 def describe(error: BaseException) -> dict[str, object]:
     """What the harness needs to know of an exception, to decide on a retry."""
-    response = getattr(error, "response", None)
-    status = getattr(error, "status_code", None) or getattr(response, "status_code", None)
-    headers = getattr(response, "headers", None)
+    status, headers = _http_answer(error)
     text = str(error) if isinstance(error, Failure) else f"{type(error).__name__}: {error}"
     return {
         "error": text.encode(errors="backslashreplace").decode(),
         "retry": not isinstance(error, Permanent | Invalid),
         "unstorable": isinstance(error, Unstorable),
-        "unavailable": isinstance(error, Unavailable) or type(error).__name__ in _UNREACHABLE,
+        "unavailable": isinstance(error, Unavailable) or _is_unreachable(error),
         "retry_after": error.retry_after if isinstance(error, Failure) else None,
-        "status": status if isinstance(status, int) and 100 <= status < 600 else None,
+        "status": status,
         "headers": {str(name).lower(): str(value) for name, value in getattr(headers, "items", tuple)()},
     }

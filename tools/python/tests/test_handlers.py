@@ -1,9 +1,11 @@
 import asyncio
+import io
 import os
 import threading
 from dataclasses import dataclass
 from datetime import date
 from types import SimpleNamespace
+from urllib.error import HTTPError, URLError
 
 import pydantic
 import pytest
@@ -45,6 +47,21 @@ class RateLimitError(Exception):
     response = SimpleNamespace(headers={"Retry-After": "0"})
 
 
+def foreign(name, base=Exception, **members):
+    """Stands in for another library's exception class."""
+    module, _, name = name.rpartition(".")
+    return type(name, (base,), {"__module__": module, **members})
+
+
+def caused(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+RequestsError = foreign("requests.exceptions.ConnectionError", OSError)
+APITimeoutError = foreign("openai.APITimeoutError", foreign("openai.APIConnectionError"))
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize(
     ("raised", "outcome"),
@@ -55,6 +72,17 @@ class RateLimitError(Exception):
         (asyncio.CancelledError(), "failed"),
         (RateLimitError(), "unavailable"),
         (tapebus.Unavailable("down"), "unavailable"),
+        (HTTPError("", 429, "", {"Retry-After": "0"}, io.BytesIO()), "unavailable"),
+        (HTTPError("", 404, "", {}, io.BytesIO()), "failed"),
+        (URLError(ConnectionRefusedError()), "unavailable"),
+        (foreign("aiohttp.ClientResponseError", status=503, headers=None)(), "unavailable"),
+        (foreign("requests.exceptions.ProxyError", RequestsError)(), "unavailable"),
+        (RequestsError(foreign("urllib3.exceptions.ProtocolError")()), "failed"),
+        (BrokenPipeError(), "failed"),
+        (caused(APITimeoutError(), foreign("httpx.ConnectTimeout")()), "unavailable"),
+        (caused(APITimeoutError(), foreign("httpx.ReadTimeout")()), "failed"),
+        (caused(RuntimeError(), RateLimitError()), "unavailable"),
+        (caused(tapebus.Failure(), RateLimitError()), "failed"),
     ],
 )
 def test_an_exception_fails_one_attempt_and_never_the_agent(bus, raised, outcome, is_async):
