@@ -7,7 +7,8 @@ use foldhash::{HashMap, HashSet};
 use super::{ContextLine, Exchange, Line, Writer};
 use crate::bus::Bus;
 use crate::message::{
-    Attachment, ContextChange, ContextRef, Error, Filter, Json, Paging, Report, Result, Seq, State,
+    Attachment, ContextChange, ContextRef, Error, Filter, Json, Message, Paging, Report, Result,
+    Scope, Seq, State,
 };
 
 /// What [`record`] wrote.
@@ -20,7 +21,7 @@ pub struct Recorded {
 }
 
 /// Writes every ended message that the filter takes, with the calls and contexts that replaying
-/// it needs.
+/// it needs. A scope stands for those nested in it too.
 pub async fn record(bus: &Bus, filter: &Filter, out: &mut Writer) -> Result<Recorded> {
     let mut recorder = Recorder {
         bus,
@@ -30,11 +31,17 @@ pub async fn record(bus: &Bus, filter: &Filter, out: &mut Writer) -> Result<Reco
         artifacts: HashSet::default(),
         recorded: Recorded::default(),
     };
+    let mut nest = match &filter.scope_id {
+        Some(scope_id) => Some(Nest::of(scope_id, &bus.scopes().await?)),
+        None => None,
+    };
+    let filter = Filter { scope_id: None, ..filter.clone() };
     // A case's calls may pass no filter, so only those that an index serves narrow the walk.
     let mut scan = bus.search(filter.indexed(), Paging::default());
     while let Some(report) = scan.next().await? {
         recorder.visit_calls_before(report.message.seq.unwrap_or_default()).await?;
-        let is_taken = report.state.has_ended() && filter.matches(&report);
+        let is_within = nest.as_mut().is_none_or(|nest| nest.takes(&report.message));
+        let is_taken = is_within && report.state.has_ended() && filter.matches(&report);
         recorder.visit(report, is_taken).await?;
     }
     recorder.visit_calls_before(Seq::MAX).await?;
@@ -197,6 +204,37 @@ fn exchange_of(report: &Report) -> Exchange {
         }),
         is_step: report.is_step,
         ..Exchange::new(report.message.clone())
+    }
+}
+
+/// Tells which messages are in a scope, or in one nested in it.
+struct Nest {
+    /// Whether each is within, for the scope itself and all that are open.
+    scopes: HashMap<String, bool>,
+    /// The ids of those taken so far.
+    taken: HashSet<String>,
+}
+
+impl Nest {
+    fn of(scope_id: &str, open: &[Scope]) -> Self {
+        let parents: HashMap<&String, Option<&String>> =
+            open.iter().map(|scope| (&scope.scope_id, scope.parent_id.as_ref())).collect();
+        let is_within = |id| {
+            std::iter::successors(Some(id), |id| *parents.get(id)?)
+                .any(|id: &String| id == scope_id)
+        };
+        let known = parents.keys().map(|id| ((*id).clone(), is_within(*id)));
+        Self { scopes: known.chain([(scope_id.into(), true)]).collect(), taken: HashSet::default() }
+    }
+
+    /// The bus forgets where a closed scope was nested, so a message in one goes with its parent.
+    fn takes(&mut self, message: &Message) -> bool {
+        let known = message.scope_id.as_ref().and_then(|id| self.scopes.get(id).copied());
+        let is_taken = known.unwrap_or_else(|| {
+            message.parent_id.as_ref().is_some_and(|id| self.taken.contains(id))
+        });
+        self.taken.extend(is_taken.then(|| message.id.clone()));
+        is_taken
     }
 }
 

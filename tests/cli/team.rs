@@ -100,3 +100,28 @@ fn the_dictionary_limits_and_bridges_come_from_the_settings_file() {
         (json!({"done": 1}), &json!("done"))
     );
 }
+
+#[test]
+fn recording_a_scope_takes_those_nested_in_it_whether_open_or_closed() {
+    let sandbox = Sandbox::new();
+    for scope in ["outer", "inner --parent outer", "core --parent inner", "apart"] {
+        sandbox.lines(&format!("scope open {scope} --member w"));
+    }
+    let message = |scope: &str, parent: Option<&str>| {
+        let mut message = task(scope, 1);
+        (message["scope_id"], message["parent_id"]) = (json!(scope), json!(parent));
+        message
+    };
+    sandbox.publish([
+        message("outer", None),
+        message("inner", None),
+        message("core", Some("inner")),
+        message("apart", Some("outer")),
+    ]);
+    sandbox.lines("work --agent w --capability work --drain -- echo.py");
+    let recorded =
+        |scope| sandbox.json(&format!("record --scope {scope} -o c.jsonl"))["messages"].take();
+    assert_eq!([recorded("outer"), recorded("core")], [3, 1]);
+    sandbox.lines("scope close outer");
+    assert_eq!(recorded("inner"), 2);
+}
