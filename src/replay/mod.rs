@@ -313,7 +313,13 @@ impl Replay {
             .filter(|(_, has_matched)| !has_matched)
             .map(|(rule, _)| rule.into())
             .collect();
-        Ok(verdict)
+        // Misspelt, it would let every change to the calls that it was meant for pass.
+        match verdict.unmatched_rules.iter().find(|rule| rule.starts_with("only ")) {
+            Some(rule) => Err(Error::Invalid(format!(
+                "the rule {rule:?} matched no call; correct it or remove it"
+            ))),
+            None => Ok(verdict),
+        }
     }
 
     /// Runs each case twice on the version that was recorded, and proposes rules for what varies.

@@ -170,6 +170,11 @@ impl Policy {
         (any_names(&self.only, call) || self.only.is_empty()) && !is_left_out
     }
 
+    /// Tries the `only` rules on a call that may not be replayed.
+    pub fn try_only(&self, call: &Message) {
+        any_names(&self.only, call);
+    }
+
     pub fn is_live(&self, call: &Message) -> bool {
         any_names(&self.live, call)
     }

@@ -29,6 +29,12 @@ pub(super) struct Choice {
     pub from: Option<String>,
 }
 
+impl Choice {
+    fn is_narrowed(&self) -> bool {
+        !self.ids.is_empty() || !self.tags.is_empty() || self.trace.is_some() || self.from.is_some()
+    }
+}
+
 /// A line's number among those that are not headers.
 pub(super) type LineNumber = u32;
 
@@ -287,6 +293,10 @@ impl Loading<'_> {
             .as_ref()
             .filter(|_| !exchange.incidental)
             .map(|parent| Key::of(&[parent]));
+        // An `only` rule is no mistake for matching nothing in the few cases that were chosen.
+        if parent.is_some() && self.choice.is_narrowed() {
+            self.shelf.policy.try_only(message);
+        }
         let sender = parent.and_then(|parent| self.senders.get(&parent).copied());
         let agent = self
             .choice

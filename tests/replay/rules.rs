@@ -256,3 +256,21 @@ async fn an_id_after_an_escape_was_still_given_and_one_in_two_traces_is_no_gener
             .is_err_and(|error| error.to_string().contains("from the end"))
     );
 }
+
+#[tokio::test]
+async fn an_only_rule_that_matches_nothing_in_the_corpus_is_an_error() {
+    let agent = Agent::new("planner").capability("plan").handle(async |task: Delivery| {
+        if task.message().id == "asks" {
+            task.request(Message::to("tool", json!(1))).await?;
+        }
+        Ok(json!(null))
+    });
+    let tasks = ["asks", "quiet"].map(|id| Message::to("plan", json!(null)).with_id(id));
+    let recording = Recording::of(agent.clone(), tasks.into()).await;
+    let under = |rules| recording.replay().rules(Rules::from_toml(rules).unwrap()).unwrap();
+    for misspelt in [under("only = ['tool', 'tol']"), under("only = 'tol'").case("quiet")] {
+        let error = misspelt.run(agent.clone()).await.unwrap_err();
+        assert!(error.to_string().contains("\"only tol\" matched no call"), "{error}");
+    }
+    under("only = 'tool'").case("quiet").run(agent).await.unwrap().assert_passed();
+}
