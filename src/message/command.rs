@@ -70,6 +70,7 @@ pub enum Command {
         after: u64,
     },
     Register(Box<Registration>),
+    #[serde(deserialize_with = "super::registration::heartbeat_state")]
     Heartbeat {
         state: Option<Json>,
     },

@@ -1,9 +1,9 @@
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::LeaseId;
 use super::parse::or_default;
+use super::{Json, LeaseId};
 
 /// What an agent tells the bus about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -95,6 +95,20 @@ impl Registration {
     pub fn version(self, version: impl Into<String>) -> Self {
         Self { version: Some(version.into()), ..self }
     }
+}
+
+/// Reads a heartbeat. It may report a `load`, but the bus counts leases itself.
+pub(super) fn heartbeat_state<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<Json>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Heartbeat {
+        state: Option<Json>,
+        #[serde(rename = "load")]
+        _load: Option<Json>,
+    }
+    Heartbeat::deserialize(input).map(|heartbeat| heartbeat.state)
 }
 
 /// Where an agent runs, which decides what a crash takes with it.

@@ -292,3 +292,11 @@ fn any_agent_can_ask_who_offers_what() {
     "#,
     );
 }
+
+#[test]
+fn a_heartbeat_may_report_a_load_which_changes_nothing() {
+    let mut script = Script::new();
+    script.run("register w remote \n heartbeat w load=2 state=7 \n heartbeat w");
+    let agent = script.status().agents.remove(0);
+    assert_eq!((agent.load, agent.state), (0, Some(serde_json::json!(7).into())));
+}
