@@ -13,11 +13,14 @@ use crate::message::{Error, Failure, Json, Result};
 
 /// How much of the end of a failed program's standard error goes into the attempt's error.
 const STDERR_BYTES: usize = 2048;
+/// The statuses of sysexits.h for input that is wrong, and for a failure that will pass.
+const EX_DATAERR: i32 = 65;
+const EX_TEMPFAIL: i32 = 75;
 
 impl ChildAgent {
     /// Runs the program once for each message instead, with no protocol: the payload is its
     /// standard input, its standard output is the result, and a non-zero status is a failure.
-    /// Output that is not JSON becomes a JSON string.
+    /// Status 75 is an outage, and 65 a permanent failure. Output that is not JSON becomes a JSON string.
     pub async fn exec_until(self, bus: Bus, until: Until) -> Result<()> {
         let (program, (unrunnable, mut fatal)) = (Arc::new(self.program), mpsc::channel(1));
         let handler = move |delivery: Delivery| {
@@ -68,7 +71,12 @@ async fn run_once(program: &Program, delivery: &Delivery) -> Result<Result<Json,
         let status = process.0.wait().await?;
         if !status.success() {
             let complaint = if complaint.is_empty() { complaint } else { format!(": {complaint}") };
-            return Err(Failure::new(format!("{} ended with {status}{complaint}", program.name())));
+            let error = format!("{} ended with {status}{complaint}", program.name());
+            return Err(match status.code() {
+                Some(EX_DATAERR) => Failure::permanent(error),
+                Some(EX_TEMPFAIL) => Failure::unavailable(error),
+                _ => Failure::new(error),
+            });
         }
         let text = String::from_utf8(output)
             .map_err(|error| Failure::new(format!("the output is not text: {error}")))?;

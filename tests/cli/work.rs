@@ -105,3 +105,14 @@ fn exec_runs_any_program_once_for_each_message() {
     assert_eq!(failed["attempts"].as_array().unwrap().len(), 4);
     assert!(!sandbox.path("owned").exists());
 }
+
+#[test]
+fn a_programs_status_can_mark_an_outage_or_a_permanent_failure() {
+    let sandbox = impatient();
+    sandbox.write("script", "[ -e tried ] && exit 65; touch tried; exit 75");
+    sandbox.publish([task("m1", 1)]);
+    sandbox.lines(&format!("{WORK} --exec -- sh script"));
+    let letter = sandbox.json("dead list");
+    let attempts = letter["attempts"].as_array().unwrap().iter();
+    assert_eq!(Vec::from_iter(attempts.map(|it| &it["outcome"])), ["unavailable", "failed"]);
+}
