@@ -1,9 +1,9 @@
-//! Tokens, the live feed, and checking or copying a bus that is running.
+//! Tokens, dead letters in bulk, the live feed, and checking or copying a bus that is running.
 
 use std::path::Path;
 
 use super::{Bus, expect_reply};
-use crate::message::{Command, Grant, Happenings, Result, Token};
+use crate::message::{Command, Filter, Grant, Happenings, Paging, Reply, Result, Token};
 use crate::upkeep::{Backup, Verification};
 
 impl Bus {
@@ -25,6 +25,41 @@ impl Bus {
     /// Revokes a token, and ends its sessions.
     pub async fn revoke_token(&self, id: &str) -> Result<()> {
         expect_reply!(self.call(Command::RevokeToken { id: id.into() }).await, Done)
+    }
+
+    /// The ids of the dead letters that pass a filter.
+    pub async fn dead_ids(&self, filter: Filter) -> Result<Vec<String>> {
+        let paging = Paging { brief: true, ..Paging::default() };
+        let (mut ids, mut scan) =
+            (Vec::new(), self.search(Filter { dead: true, ..filter }, paging));
+        while let Some(report) = scan.next().await? {
+            ids.push(report.message.id);
+        }
+        Ok(ids)
+    }
+
+    /// [Redrives](Bus::redrive) the dead letters that pass a filter, and returns their ids. If some
+    /// are refused, the rest are still redriven, and the first refusal is the error.
+    pub async fn redrive_all(&self, filter: Filter) -> Result<Vec<String>> {
+        let ids = self.dead_ids(filter).await?;
+        let answers = self.call_each(&ids, |id| Command::Redrive { id }).await;
+        answers.into_iter().try_for_each(|answer| answer.map(drop)).map(|()| ids)
+    }
+
+    /// Runs a command for each id, sharing syncs, and gives the answers in the same order.
+    pub async fn call_each(
+        &self,
+        ids: &[String],
+        command: impl Fn(String) -> Command,
+    ) -> Vec<Result<Reply>> {
+        let (mut pending, mut answers) = (Vec::new(), Vec::new());
+        for id in ids {
+            pending.push(self.submit(command(id.clone())).await);
+        }
+        for answer in pending {
+            answers.push(answer.await);
+        }
+        answers
     }
 
     /// What has happened in this namespace since a cursor, waiting until the log has grown. There may

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Args, Subcommand};
 
-use tapebus::{Bus, Command, DeadLetter, Filter, Paging, json};
+use tapebus::{Bus, Command, DeadLetter, json};
 
 use crate::cli::inspect::describe_attempt;
 use crate::cli::options::{FilterOptions, Global};
@@ -37,7 +37,7 @@ impl Dead {
         let bus = global.open().await?;
         match self {
             Self::List(filter) => {
-                for id in matching(&bus, filter.into()).await? {
+                for id in bus.dead_ids(filter.into()).await? {
                     global.print(&bus.dead_letter(&id).await?, describe)?;
                 }
             }
@@ -61,14 +61,10 @@ impl Choice {
         command: impl Fn(String) -> Command,
     ) -> Result<()> {
         let ids =
-            if self.ids.is_empty() { matching(bus, self.filter.into()).await? } else { self.ids };
-        let mut answers = Vec::new();
-        for id in &ids {
-            answers.push(bus.submit(command(id.clone())).await);
-        }
+            if self.ids.is_empty() { bus.dead_ids(self.filter.into()).await? } else { self.ids };
         let mut first_failure = None;
-        for (id, answer) in ids.iter().zip(answers) {
-            match answer.await {
+        for (id, answer) in ids.iter().zip(bus.call_each(&ids, command).await) {
+            match answer {
                 Ok(_) => global
                     .print(&json!({"id": id, done: true}), |_| vec![format!("{id}  {done}")])?,
                 Err(error) => drop(first_failure.get_or_insert(error)),
@@ -76,16 +72,6 @@ impl Choice {
         }
         first_failure.map_or(Ok(()), |error| Err(error.into()))
     }
-}
-
-async fn matching(bus: &Bus, mut filter: Filter) -> Result<Vec<String>> {
-    filter.dead = true;
-    let (mut ids, mut scan) =
-        (Vec::new(), bus.search(filter, Paging { brief: true, ..Paging::default() }));
-    while let Some(report) = scan.next().await? {
-        ids.push(report.message.id);
-    }
-    Ok(ids)
 }
 
 fn describe(letter: &DeadLetter) -> Vec<String> {

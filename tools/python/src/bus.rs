@@ -4,7 +4,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tapebus::server::{Options, Server};
-use tapebus::{Artifact, Attachment, Command, Error};
+use tapebus::{Artifact, Attachment, Command, Erasure, Error, Filter};
 
 use crate::pending::{Pending, Trouble, Value, parse};
 
@@ -80,6 +80,21 @@ impl Bus {
             bus.read_artifact(&artifact, &mut content).await?;
             Ok(Value::Bytes(content))
         }))
+    }
+
+    fn redrive_all(&self, filter: &str) -> Result<Pending, Trouble> {
+        let (bus, filter) = (self.bus.clone(), parse::<Filter>(filter)?);
+        Ok(Pending::new(async move { Ok(Value::of(&bus.redrive_all(filter).await?)) }))
+    }
+
+    fn erase(&self, what: &str) -> Result<Pending, Trouble> {
+        let (bus, what) = (self.bus.clone(), parse::<Erasure>(what)?);
+        Ok(Pending::new(async move { Ok(Value::of(&bus.erase_and_report(&what).await?)) }))
+    }
+
+    fn say(&self, scope_id: String, text: String) -> Pending {
+        let bus = self.bus.clone();
+        Pending::new(async move { Ok(Value::of(&bus.say(&scope_id, &text).await?)) })
     }
 
     fn is_replay(&self) -> bool {

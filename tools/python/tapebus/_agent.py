@@ -13,7 +13,8 @@ class Agent:
 
     `timeout` is the seconds for one attempt, and `retries` the attempts after the first, for messages that set none.
     `model` is `PROVIDER/MODEL`, or a name from the file `models`. With a model and no handler, the agent puts each
-    payload to the model, and gives the text of the answer as its result.
+    payload to the model, and gives the text of the answer as its result. With `admin`, on an admin's bus, it may do
+    all that an admin may, such as subscribe to `$bus.dead`.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Agent:
         labels: Mapping[str, str] | None = None,
         version: str | None = None,
         models: str | os.PathLike[str] | None = None,
+        admin: bool = False,
     ) -> None:
         self.name = name
         self._registration = {
@@ -46,6 +48,7 @@ class Agent:
             "version": version,
             "ttl_seconds": timeout,
             "max_retries": retries,
+            "admin": admin,
         }
         self._voice = {"model": model, "system": system, "models": models and os.fspath(models)}
         self._handlers: dict[str | None, Handler] = {}

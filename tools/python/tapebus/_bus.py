@@ -125,9 +125,9 @@ class Bus:
 
         A filter may have `trace_id`, `scope_id`, `type`, `target`, `agent`, `states`, `tags`, `since`, `until` and `dead`.
         """
-        filter["tags"], cursor = list(filter.get("tags", {}).items()), 0
+        cursor = 0
         while cursor is not None:
-            page = await self.call("find", filter=filter, page={"cursor": cursor})
+            page = await self.call("find", filter=_filter(filter), page={"cursor": cursor})
             cursor = page["next"]
             for report in page["reports"]:
                 yield report
@@ -160,6 +160,13 @@ class Bus:
         """Queues a dead message again. Its finished steps are kept."""
         await self.call("redrive", id=id)
 
+    async def redrive_all(self, /, **filter: Any) -> list[str]:
+        """Redrives the dead letters that pass a filter, as for `messages`, and returns their ids.
+
+        If some are refused, the rest are still redriven, and the first refusal is raised.
+        """
+        return list(loads(await self._waiter.settle(self._native.redrive_all, dumps(_filter(filter)))))
+
     async def discard(self, id: str) -> None:
         """Ends a dead message as cancelled."""
         await self.call("discard", id=id)
@@ -167,6 +174,20 @@ class Bus:
     async def control(self, action: Literal["pause", "resume", "step", "drain", "terminate"], subject: To) -> None:
         """Acts on an agent, a capability, a role or a scope."""
         await self.call("control", action=action, target=target(subject))
+
+    async def say(self, scope_id: str, text: str) -> Object:
+        """Puts a human's message into a scope, for every member and ahead of other work."""
+        return dict(loads(await self._waiter.settle(self._native.say, scope_id, text)))
+
+    async def erase(
+        self, *, conversation: str | None = None, trace: str | None = None, tag: tuple[str, str] | None = None
+    ) -> Object:
+        """Removes messages and their descendants from the disk, and returns what `tapebus erase --json` prints."""
+        given = {"conversation": conversation, "trace": trace, "tag": tag}
+        what = {name: value for name, value in given.items() if value is not None}
+        if len(what) != 1:
+            raise TypeError("give one of conversation, trace and tag")
+        return dict(loads(await self._waiter.settle(self._native.erase, dumps(what))))
 
     async def context(self, conversation: str, version: int | None = None) -> Object:
         """A conversation's `state` and `snapshot_version`."""
@@ -198,6 +219,10 @@ class Bus:
     async def read_artifact(self, artifact: str | Mapping[str, Any]) -> bytes:
         """The content that a name has now, or that an attachment pinned."""
         return bytes(await self._waiter.settle(self._native.read_artifact, dumps(artifact)))
+
+
+def _filter(given: Object) -> Object:
+    return {**given, "tags": list(given.get("tags", {}).items())}
 
 
 @atexit.register

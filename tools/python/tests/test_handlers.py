@@ -273,3 +273,32 @@ def test_a_set_is_sorted_wherever_it_stands_in_a_steps_input(bus):
         bus.request("work", id="job")
     step = bus.trace("job")["hops"][1]["report"]["message"]
     assert step["payload"] == [names, {"names": names}, {"names": names}]
+
+
+def test_an_admin_agent_hears_of_dead_letters_which_a_filter_redrives(bus):
+    heard = []
+
+    def refuse(task):
+        raise tapebus.Permanent("no")
+
+    watcher = Agent("watcher", subscriptions="$bus.dead", admin=True)
+    watcher.handler(lambda task: heard.append(task.payload))
+    with tapebus.running(bus, watcher, agent_of(refuse)):
+        wait_until(lambda: len(bus.agents()) == 2)
+        for user in "ab":
+            bus.publish("work", id=user, tags={"user": user})
+        wait_until(lambda: len(heard) == 2)
+    assert bus.redrive_all(tags={"user": "a"}) == ["a"]
+    assert [bus.show(id)["state"] for id in "ab"] == ["queued", "dead"]
+
+
+def test_a_human_speaks_in_a_scope_and_a_tag_is_erased(bus):
+    bus.open_scope("room")
+    said = bus.show(bus.say("room", "be brief")["id"])["message"]
+    assert (said["source"], said["payload"]) == ("human", {"text": "be brief"})
+    bus.publish("work", id="m", tags={"user": "42"}, conversation="chat")
+    with pytest.raises(TypeError):
+        bus.erase()
+    assert bus.erase(tag=("user", "42")) == {"erased": 1, "kept_conversations": ["chat"]}
+    with pytest.raises(tapebus.NotFound):
+        bus.show("m")
