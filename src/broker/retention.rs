@@ -4,6 +4,8 @@
 //! written again at the head, whole; the rest is forgotten. Both are events like any other, so no
 //! stale copy can land after a newer change.
 
+use foldhash::HashSet;
+
 use super::artifacts::stored_chunk;
 use super::contexts::snapshot;
 use super::{Answer, Broker, Turn};
@@ -121,9 +123,13 @@ impl Broker {
             Fact::Blob(blob)
                 if blob.written < lapsed
                     && blob.guard.scope().is_none_or(|scope| self.scope(scope).is_none())
-                    && !self.is_in_use(turn, Shared::Blob(blob.key), horizon)? =>
+                    && !self.is_in_use(turn, Shared::Blob(blob.key), horizon)?
+                    && !self.is_returned(turn, blob.key)? =>
             {
                 self.forget_blob(turn, blob.key);
+            }
+            Fact::Returned(_, by) if self.entry(turn, by)?.is_none() => {
+                self.retract(turn, fact.key());
             }
             // Compaction can keep a finished message for up to twice the retention.
             Fact::ClosedScope { key, at, .. }
@@ -269,8 +275,10 @@ impl Broker {
         caller: &Caller,
         ids: &[String],
         conversation_id: Option<&str>,
+        keep: &[String],
     ) -> Result<Answer> {
         caller.require_admin()?;
+        let kept: HashSet<Key> = keep.iter().filter_map(|version| Key::from_hex(version)).collect();
         let mut forgotten = 0;
         for id in ids {
             let Some(entry) = self.find(turn, caller.key(id))? else { continue };
@@ -280,7 +288,9 @@ impl Broker {
             }
             for shared in entry.uses() {
                 // Another message that is unfinished still needs it.
-                if let (Shared::Blob(blob), false) = (shared, self.lookups.is_pinned(shared)) {
+                if let (Shared::Blob(blob), false) = (shared, self.lookups.is_pinned(shared))
+                    && !kept.contains(&blob)
+                {
                     self.forget_blob(turn, blob);
                 }
             }
@@ -290,6 +300,11 @@ impl Broker {
             let versions = turn.tape.versions(conversation)?;
             self.emit(turn, Event::ContextForgotten { conversation, versions, is_whole: true });
             self.retract(turn, FactKey::ContextGuard(conversation));
+        }
+        // What an agent last said of itself may quote any of it.
+        for id in self.agents.ids().collect::<Vec<_>>() {
+            let agent = &mut self.agents[id];
+            agent.state.take_if(|_| agent.namespace == caller.namespace);
         }
         Ok(Answer::Now(Reply::Number(forgotten)))
     }

@@ -7,7 +7,8 @@ use foldhash::{HashMap, HashSet};
 use super::{ContextLine, Exchange, Line, Writer};
 use crate::bus::Bus;
 use crate::message::{
-    Attachment, ContextChange, ContextRef, Error, Filter, Json, Paging, Report, Result, Seq, State,
+    Attachment, ContextChange, ContextRef, Error, Filter, Json, Message, Paging, Report, Result,
+    Scope, Seq, State,
 };
 
 /// What [`record`] wrote.
@@ -20,7 +21,7 @@ pub struct Recorded {
 }
 
 /// Writes every ended message that the filter takes, with the calls and contexts that replaying
-/// it needs.
+/// it needs. A scope stands for those nested in it too.
 pub async fn record(bus: &Bus, filter: &Filter, out: &mut Writer) -> Result<Recorded> {
     let mut recorder = Recorder {
         bus,
@@ -30,11 +31,17 @@ pub async fn record(bus: &Bus, filter: &Filter, out: &mut Writer) -> Result<Reco
         artifacts: HashSet::default(),
         recorded: Recorded::default(),
     };
+    let mut nest = match &filter.scope_id {
+        Some(scope_id) => Some(Nest::of(scope_id, &bus.scopes().await?)),
+        None => None,
+    };
+    let filter = Filter { scope_id: None, ..filter.clone() };
     // A case's calls may pass no filter, so only those that an index serves narrow the walk.
     let mut scan = bus.search(filter.indexed(), Paging::default());
     while let Some(report) = scan.next().await? {
         recorder.visit_calls_before(report.message.seq.unwrap_or_default()).await?;
-        let is_taken = report.state.has_ended() && filter.matches(&report);
+        let is_within = nest.as_mut().is_none_or(|nest| nest.takes(&report.message));
+        let is_taken = is_within && report.state.has_ended() && filter.matches(&report);
         recorder.visit(report, is_taken).await?;
     }
     recorder.visit_calls_before(Seq::MAX).await?;
@@ -47,8 +54,8 @@ struct Recorder<'a> {
     /// For each message still to come that a case called, the ids of those cases.
     callers: BTreeMap<Seq, Vec<String>>,
     contexts: Contexts,
-    /// The versions that have been written.
-    artifacts: HashSet<Option<String>>,
+    /// Those that have been written.
+    artifacts: HashSet<String>,
     recorded: Recorded,
 }
 
@@ -85,7 +92,10 @@ impl Recorder<'_> {
                 self.callers.entry(*call).or_default().push(report.message.id.clone())
             });
         }
-        callers.into_iter().try_for_each(|caller| self.write_call(&report, caller))
+        for caller in callers {
+            self.write_call(&report, caller).await?;
+        }
+        Ok(())
     }
 
     async fn write_case(&mut self, report: &Report, was_called: bool) -> Result<()> {
@@ -102,6 +112,10 @@ impl Recorder<'_> {
         for artifact in report.message.attachments.iter().filter(|_| attempt.is_some()) {
             self.write_artifact(artifact).await?;
         }
+        for awaited in report.message.outcomes.iter().filter(|_| attempt.is_some()) {
+            self.write_returned(awaited.result.as_ref()).await?;
+        }
+        self.write_returned(report.result.as_ref().filter(|_| was_called)).await?;
         let mut exchange = exchange_of(report);
         exchange.handled_by = attempt.map(|attempt| attempt.agent.clone());
         exchange.incidental = report.message.parent_id.is_some() && !was_called;
@@ -113,14 +127,15 @@ impl Recorder<'_> {
             }
             // The handler named an id that was already there.
             if let Some(earlier) = &self.fetch(call).await? {
-                self.write_call(earlier, report.message.id.clone())?;
+                self.write_call(earlier, report.message.id.clone()).await?;
             }
         }
         Ok(())
     }
 
     /// Writes a message only as an answer on its caller's tape.
-    fn write_call(&mut self, report: &Report, caller: String) -> Result<()> {
+    async fn write_call(&mut self, report: &Report, caller: String) -> Result<()> {
+        self.write_returned(report.result.as_ref()).await?;
         let mut exchange = exchange_of(report);
         exchange.message.parent_id = Some(caller);
         self.write(exchange)
@@ -131,16 +146,27 @@ impl Recorder<'_> {
         self.out.write(Line::Message(Box::new(exchange)))
     }
 
+    /// The artifacts that a result refers to, since the handler that is given it may read them.
+    async fn write_returned(&mut self, result: Option<&Json>) -> Result<()> {
+        for artifact in result.map(Attachment::within).unwrap_or_default() {
+            self.write_artifact(&artifact).await?;
+        }
+        Ok(())
+    }
+
     async fn write_artifact(&mut self, artifact: &Attachment) -> Result<()> {
-        let mut parts = u64::from(self.artifacts.insert(artifact.version.clone()));
+        let mut parts = u64::from(self.artifacts.insert(artifact.identity().clone()));
+        let mut pinned = artifact.clone();
         for number in 0.. {
             let part = match number < parts {
-                true => self.bus.read_part(artifact.clone(), number).await,
+                true => self.bus.read_part(pinned, number).await,
                 false => break,
             };
             // An artifact that was erased is as absent in a replay as it is here.
-            let part = if let Err(Error::NotFound(_)) = part { break } else { part? };
-            parts = part.parts;
+            let mut part = if let Err(Error::NotFound(_)) = part { break } else { part? };
+            (parts, pinned) = (part.parts, part.artifact.clone());
+            // A replay looks for it as it was referred to.
+            part.artifact.version.clone_from(&artifact.version);
             self.out.write(Line::Artifact(part))?;
         }
         Ok(())
@@ -178,6 +204,37 @@ fn exchange_of(report: &Report) -> Exchange {
         }),
         is_step: report.is_step,
         ..Exchange::new(report.message.clone())
+    }
+}
+
+/// Tells which messages are in a scope, or in one nested in it.
+struct Nest {
+    /// Whether each is within, for the scope itself and all that are open.
+    scopes: HashMap<String, bool>,
+    /// The ids of those taken so far.
+    taken: HashSet<String>,
+}
+
+impl Nest {
+    fn of(scope_id: &str, open: &[Scope]) -> Self {
+        let parents: HashMap<&String, Option<&String>> =
+            open.iter().map(|scope| (&scope.scope_id, scope.parent_id.as_ref())).collect();
+        let is_within = |id| {
+            std::iter::successors(Some(id), |id| *parents.get(id)?)
+                .any(|id: &String| id == scope_id)
+        };
+        let known = parents.keys().map(|id| ((*id).clone(), is_within(*id)));
+        Self { scopes: known.chain([(scope_id.into(), true)]).collect(), taken: HashSet::default() }
+    }
+
+    /// The bus forgets where a closed scope was nested, so a message in one goes with its parent.
+    fn takes(&mut self, message: &Message) -> bool {
+        let known = message.scope_id.as_ref().and_then(|id| self.scopes.get(id).copied());
+        let is_taken = known.unwrap_or_else(|| {
+            message.parent_id.as_ref().is_some_and(|id| self.taken.contains(id))
+        });
+        self.taken.extend(is_taken.then(|| message.id.clone()));
+        is_taken
     }
 }
 

@@ -68,6 +68,7 @@ pub enum Command {
         after: u64,
     },
     Register(Box<Registration>),
+    #[serde(deserialize_with = "super::registration::heartbeat_state")]
     Heartbeat {
         state: Option<Json>,
     },
@@ -210,6 +211,9 @@ pub enum Command {
         #[serde(default)]
         ids: Vec<String>,
         conversation_id: Option<String>,
+        /// The versions of their attachments that are to stay.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        keep: Vec<String>,
     },
     /// The second half: all that has left history leaves the disk.
     Purge {},

@@ -13,7 +13,9 @@ use wildmatch::WildMatch;
 
 use super::policy::Policy;
 use crate::corpus::{ContextLine, Exchange, Line, Reader, parse_line};
-use crate::message::{Context, ContextChange, ContextRef, Error, Json, Key, Message, Part, Result};
+use crate::message::{
+    Attachment, Context, ContextChange, ContextRef, Error, Json, Key, Message, Part, Result,
+};
 
 /// Which of the agents' messages are cases. Each part that is set narrows them.
 #[derive(Clone, Default)]
@@ -25,6 +27,12 @@ pub(super) struct Choice {
     pub trace: Option<String>,
     /// This message, and those after it in its trace.
     pub from: Option<String>,
+}
+
+impl Choice {
+    fn is_narrowed(&self) -> bool {
+        !self.ids.is_empty() || !self.tags.is_empty() || self.trace.is_some() || self.from.is_some()
+    }
 }
 
 /// A line's number among those that are not headers.
@@ -48,7 +56,7 @@ pub(super) struct Shelf {
     previous: Vec<(LineNumber, LineNumber)>,
     /// Each conversation's lines, with their versions. Sorted.
     contexts: Vec<(Key, LineNumber, u64)>,
-    artifacts: HashMap<Option<String>, Vec<LineNumber>>,
+    artifacts: HashMap<String, Vec<LineNumber>>,
 }
 
 pub(super) struct Case {
@@ -220,8 +228,8 @@ impl Shelf {
         })
     }
 
-    pub fn artifact(&self, version: &Option<String>, part: u64) -> Result<Option<Part>> {
-        let line = self.artifacts.get(version).and_then(|lines| lines.get(part as usize));
+    pub fn artifact(&self, wanted: &Attachment, part: u64) -> Result<Option<Part>> {
+        let line = self.artifacts.get(wanted.identity()).and_then(|lines| lines.get(part as usize));
         let line = line.map(|line| parse_line(&self.text(*line)?)).transpose()?;
         Ok(line.and_then(|line| if let Line::Artifact(part) = line { Some(part) } else { None }))
     }
@@ -264,9 +272,12 @@ impl Loading<'_> {
                 number,
                 line.snapshot_version,
             )),
-            Line::Artifact(part) => {
-                self.shelf.artifacts.entry(part.artifact.version).or_default().push(number)
-            }
+            Line::Artifact(part) => self
+                .shelf
+                .artifacts
+                .entry(part.artifact.identity().clone())
+                .or_default()
+                .push(number),
             Line::Message(exchange) => return self.add_message(&exchange, number),
         }
         Ok(())
@@ -282,6 +293,10 @@ impl Loading<'_> {
             .as_ref()
             .filter(|_| !exchange.incidental)
             .map(|parent| Key::of(&[parent]));
+        // An `only` rule is no mistake for matching nothing in the few cases that were chosen.
+        if parent.is_some() && self.choice.is_narrowed() {
+            self.shelf.policy.try_only(message);
+        }
         let sender = parent.and_then(|parent| self.senders.get(&parent).copied());
         let agent = self
             .choice

@@ -1,9 +1,11 @@
 import asyncio
+import io
 import os
 import threading
 from dataclasses import dataclass
 from datetime import date
 from types import SimpleNamespace
+from urllib.error import HTTPError, URLError
 
 import pydantic
 import pytest
@@ -45,6 +47,21 @@ class RateLimitError(Exception):
     response = SimpleNamespace(headers={"Retry-After": "0"})
 
 
+def foreign(name, base=Exception, **members):
+    """Stands in for another library's exception class."""
+    module, _, name = name.rpartition(".")
+    return type(name, (base,), {"__module__": module, **members})
+
+
+def caused(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+RequestsError = foreign("requests.exceptions.ConnectionError", OSError)
+APITimeoutError = foreign("openai.APITimeoutError", foreign("openai.APIConnectionError"))
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize(
     ("raised", "outcome"),
@@ -55,6 +72,17 @@ class RateLimitError(Exception):
         (asyncio.CancelledError(), "failed"),
         (RateLimitError(), "unavailable"),
         (tapebus.Unavailable("down"), "unavailable"),
+        (HTTPError("", 429, "", {"Retry-After": "0"}, io.BytesIO()), "unavailable"),
+        (HTTPError("", 404, "", {}, io.BytesIO()), "failed"),
+        (URLError(ConnectionRefusedError()), "unavailable"),
+        (foreign("aiohttp.ClientResponseError", status=503, headers=None)(), "unavailable"),
+        (foreign("requests.exceptions.ProxyError", RequestsError)(), "unavailable"),
+        (RequestsError(foreign("urllib3.exceptions.ProtocolError")()), "failed"),
+        (BrokenPipeError(), "failed"),
+        (caused(APITimeoutError(), foreign("httpx.ConnectTimeout")()), "unavailable"),
+        (caused(APITimeoutError(), foreign("httpx.ReadTimeout")()), "failed"),
+        (caused(RuntimeError(), RateLimitError()), "unavailable"),
+        (caused(tapebus.Failure(), RateLimitError()), "failed"),
     ],
 )
 def test_an_exception_fails_one_attempt_and_never_the_agent(bus, raised, outcome, is_async):
@@ -245,3 +273,32 @@ def test_a_set_is_sorted_wherever_it_stands_in_a_steps_input(bus):
         bus.request("work", id="job")
     step = bus.trace("job")["hops"][1]["report"]["message"]
     assert step["payload"] == [names, {"names": names}, {"names": names}]
+
+
+def test_an_admin_agent_hears_of_dead_letters_which_a_filter_redrives(bus):
+    heard = []
+
+    def refuse(task):
+        raise tapebus.Permanent("no")
+
+    watcher = Agent("watcher", subscriptions="$bus.dead", admin=True)
+    watcher.handler(lambda task: heard.append(task.payload))
+    with tapebus.running(bus, watcher, agent_of(refuse)):
+        wait_until(lambda: len(bus.agents()) == 2)
+        for user in "ab":
+            bus.publish("work", id=user, tags={"user": user})
+        wait_until(lambda: len(heard) == 2)
+    assert bus.redrive_all(tags={"user": "a"}) == ["a"]
+    assert [bus.show(id)["state"] for id in "ab"] == ["queued", "dead"]
+
+
+def test_a_human_speaks_in_a_scope_and_a_tag_is_erased(bus):
+    bus.open_scope("room")
+    said = bus.show(bus.say("room", "be brief")["id"])["message"]
+    assert (said["source"], said["payload"]) == ("human", {"text": "be brief"})
+    bus.publish("work", id="m", tags={"user": "42"}, conversation="chat")
+    with pytest.raises(TypeError):
+        bus.erase()
+    assert bus.erase(tag=("user", "42")) == {"erased": 1, "kept_conversations": ["chat"]}
+    with pytest.raises(tapebus.NotFound):
+        bus.show("m")
