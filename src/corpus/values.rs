@@ -1,7 +1,7 @@
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::message::{Error, Json, Result};
 
@@ -45,12 +45,7 @@ impl Values {
     /// The next value, and the line that it starts on.
     fn read(&mut self) -> Result<Option<(u64, Json)>> {
         loop {
-            let byte = self
-                .input
-                .fill_buf()
-                .map_err(|error| Error::io("read the input", error))?
-                .first()
-                .copied();
+            let byte = self.buffered()?.first().copied();
             self.array = match (byte, self.array) {
                 (Some(b' ' | b'\t' | b'\r' | b'\n'), unchanged) => unchanged,
                 (None, Array::Outside) => return Ok(None),
@@ -74,36 +69,35 @@ impl Values {
     }
 
     fn value(&mut self) -> Result<Json> {
-        // Parsing a slice is many times faster than parsing a stream, and most values are all here.
-        let buffered = self.input.buffer();
-        let mut values = serde_json::Deserializer::from_slice(buffered).into_iter();
-        if let Some(Ok(value)) = values.next().filter(|_| matches!(buffered[0], b'{' | b'[')) {
-            let length = values.byte_offset();
+        let (start, mut end, mut text, mut checked) = (self.line, End::default(), Vec::new(), 0);
+        loop {
+            let buffered = self.buffered()?;
+            let found = end.find(buffered).or(buffered.is_empty().then_some(0));
+            let length = found.unwrap_or(buffered.len());
+            text.extend(&buffered[..length]);
             self.advance(length);
-            return Ok(value);
-        }
-        let (start, limit) = (self.line, self.limit);
-        let mut bounded = ByteByByte(self).take(limit);
-        Json::deserialize(&mut serde_json::Deserializer::from_reader(&mut bounded)).map_err(
-            |error| {
-                let problem = error.to_string();
-                let problem =
-                    problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
-                match start + error.line().saturating_sub(1) as u64 {
-                    _ if error.is_io() => Error::io("read the input", error.into()),
-                    _ if bounded.limit() == 0 => Error::Invalid(format!(
-                        "line {start}: the value is past the limit of {limit} bytes"
-                    )),
-                    line if line == start => Error::Invalid(format!(
-                        "line {start}: not valid JSON: {problem} at column {}",
-                        error.column()
-                    )),
-                    line => Error::Invalid(format!(
-                        "line {start}: not valid JSON: {problem}, by line {line}"
-                    )),
+            if text.len() as u64 > self.limit {
+                let limit = self.limit;
+                return Err(Error::Invalid(format!(
+                    "line {start}: the value is past the limit of {limit} bytes"
+                )));
+            } else if found.is_some() {
+                return serde_json::from_slice(&text).map_err(|error| invalid(start, &error));
+            } else if text.len() > 4 * checked {
+                // With a bracket missing, it would take in all the rest. No token spans lines.
+                checked = text.len();
+                let lines = &text[..memchr::memrchr(b'\n', &text).map_or(0, |at| at + 1)];
+                if let Err(error) = serde_json::from_slice::<IgnoredAny>(lines)
+                    && !error.is_eof()
+                {
+                    return Err(invalid(start, &error));
                 }
-            },
-        )
+            }
+        }
+    }
+
+    fn buffered(&mut self) -> Result<&[u8]> {
+        self.input.fill_buf().map_err(|error| Error::io("read the input", error))
     }
 
     fn advance(&mut self, length: usize) {
@@ -120,23 +114,66 @@ impl Iterator for Values {
     }
 }
 
-/// Gives serde_json no more than it asks for, and counts the lines that pass.
-struct ByteByByte<'a>(&'a mut Values);
+fn invalid(start: u64, error: &serde_json::Error) -> Error {
+    let problem = error.to_string();
+    let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
+    Error::Invalid(match start + error.line().saturating_sub(1) as u64 {
+        line if line == start => {
+            format!("line {start}: not valid JSON: {problem} at column {}", error.column())
+        }
+        line => format!("line {start}: not valid JSON: {problem}, by line {line}"),
+    })
+}
 
-impl Read for ByteByByte<'_> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let (Some(&byte), Some(first)) = (self.0.input.fill_buf()?.first(), out.first_mut()) else {
-            return Ok(0);
-        };
-        *first = byte;
-        self.0.line += u64::from(byte == b'\n');
-        self.0.input.consume(1);
-        Ok(1)
+/// Finds where a value ends, so that serde_json gets it whole: a stream takes it many times as long.
+#[derive(Default)]
+struct End {
+    has_begun: bool,
+    depth: u64,
+    is_in_string: bool,
+    /// How much of the next piece belongs to an escape.
+    skipped: usize,
+}
+
+impl End {
+    /// How much of its next piece belongs to the value, if it ends there.
+    fn find(&mut self, piece: &[u8]) -> Option<usize> {
+        let mut at = std::mem::take(&mut self.skipped);
+        while at < piece.len() {
+            if self.is_in_string {
+                at += memchr::memchr2(b'"', b'\\', &piece[at..])?;
+            }
+            let has_begun = std::mem::replace(&mut self.has_begun, true);
+            let is_after_word = has_begun && self.depth == 0 && !self.is_in_string;
+            match piece[at] {
+                byte if is_after_word
+                    && (byte.is_ascii_whitespace() || b",[]{}\"".contains(&byte)) =>
+                {
+                    return Some(at);
+                }
+                b'\\' if self.is_in_string => at += 1,
+                b'"' => self.is_in_string = !self.is_in_string,
+                b'[' | b'{' => self.depth += 1,
+                b']' | b'}' => self.depth = self.depth.saturating_sub(1),
+                _ => {
+                    at += 1;
+                    continue;
+                }
+            }
+            at += 1;
+            if self.depth == 0 && !self.is_in_string {
+                return Some(at);
+            }
+        }
+        self.skipped = at - piece.len();
+        None
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io;
+
     use super::*;
 
     fn read(bytes: impl Into<Vec<u8>>) -> Vec<String> {
@@ -161,6 +198,30 @@ mod tests {
         let utf16: Vec<u8> =
             "\u{feff}{\"é\":1}".encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(read(utf16), [r#"1 {"é":1}"#]);
+    }
+
+    #[test]
+    fn values_are_the_same_however_the_input_is_cut() {
+        struct Trickle(io::Cursor<&'static str>, usize);
+        impl Read for Trickle {
+            fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+                (&mut self.0).take(self.1 as u64).read(out)
+            }
+        }
+        let text = "[{\"a\":\"]\\\\\",\n\"b\":[1.5e3,\"é\\\"}\"]},-12.5,\"x\\\"\",true]\n7 {}null";
+        for piece in 1..text.len() {
+            let values = Values::new(Trickle(io::Cursor::new(text), piece), 100);
+            let values: Vec<String> = values.map(|value| value.unwrap().1.to_string()).collect();
+            let first = r#"{"a":"]\\","b":[1.5e3,"é\"}"]}"#;
+            assert_eq!(values, [first, "-12.5", r#""x\"""#, "true", "7", "{}", "null"], "{piece}");
+        }
+    }
+
+    #[test]
+    fn a_missing_bracket_is_reported_without_reading_all_the_rest() {
+        let endless = io::Cursor::new("{\"a\":1\n{}\n").chain(io::repeat(b'\n'));
+        let error = Values::new(endless, u64::MAX).next().unwrap().unwrap_err();
+        assert_eq!(error.to_string(), "line 1: not valid JSON: expected `,` or `}`, by line 2");
     }
 
     #[test]

@@ -91,33 +91,45 @@ impl Context {
         if additions.is_empty() {
             return state;
         }
+        let all = || [&state].into_iter().chain(additions);
+        let mut text = String::with_capacity(all().map(Json::size).sum());
         if state.is_array() {
-            return joined(std::iter::once(state).chain(additions.iter().cloned()).collect());
+            write_joined(&all().map(Json::as_str).collect::<Vec<_>>(), &mut text);
+            return Json::from_stored(&text);
         }
-        let mut members: Vec<(String, Vec<Json>)> = Vec::new();
+        let mut members: Vec<(String, Vec<&str>)> = Vec::new();
         let mut places = HashMap::default();
-        for (name, value) in
-            [&state].into_iter().chain(additions).filter_map(Json::members).flatten()
-        {
-            let place = *places.entry(name.clone()).or_insert(members.len());
+        for (name, value) in all().filter_map(Json::member_texts).flatten() {
+            let (place, value) =
+                (*places.entry(name.clone()).or_insert(members.len()), value.get());
             match members.get_mut(place) {
                 None => members.push((name, vec![value])),
-                Some((_, parts)) if parts[0].is_array() && value.is_array() => parts.push(value),
+                Some((_, parts)) if parts[0].starts_with('[') && value.starts_with('[') => {
+                    parts.push(value)
+                }
                 Some((_, parts)) => *parts = vec![value],
             }
         }
-        Json::object(members.into_iter().map(|(name, parts)| (name, joined(parts))))
+        text.push('{');
+        for (place, (name, parts)) in members.iter().enumerate() {
+            text.extend([if place == 0 { "" } else { "," }, Json::of(name).as_str(), ":"]);
+            write_joined(parts, &mut text);
+        }
+        Json::from_stored(&(text + "}"))
     }
 }
 
 /// One value as it is, or several arrays as one.
-fn joined(mut parts: Vec<Json>) -> Json {
-    if parts.len() == 1 {
-        return parts.remove(0);
+fn write_joined(parts: &[&str], out: &mut String) {
+    if let [only] = parts {
+        return out.push_str(only);
     }
-    let insides = parts.iter().map(|array| &array.as_str()[1..array.size() - 1]);
-    let items: Vec<&str> = insides.filter(|inside| !inside.is_empty()).collect();
-    Json::from_stored(&format!("[{}]", items.join(",")))
+    let insides = parts.iter().map(|array| &array[1..array.len() - 1]);
+    out.push('[');
+    for (place, inside) in insides.filter(|inside| !inside.is_empty()).enumerate() {
+        out.extend([if place == 0 { "" } else { "," }, inside]);
+    }
+    out.push(']');
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-use std::fmt::{self, Write};
+use std::fmt;
+use std::marker::PhantomData;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -6,6 +7,7 @@ use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 use serde_json::value::RawValue;
 
+use super::canonical::write_canonical;
 use super::{Error, Result, from_json};
 
 /// A JSON value, kept as text so that key order and number spelling come back as sent.
@@ -83,18 +85,23 @@ impl Json {
     }
 
     pub(crate) fn items(&self) -> Option<Vec<Self>> {
-        self.is_array().then(|| serde_json::from_str(self.as_str()).ok())?
+        items(self.as_str())
     }
 
     /// An object's members, in their order.
     pub(crate) fn members(&self) -> Option<Vec<(String, Self)>> {
-        let mut reader = serde_json::Deserializer::from_str(self.as_str());
-        self.is_object().then(|| reader.deserialize_map(Members).ok())?
+        members(self.as_str())
+    }
+
+    /// As [`Json::members`], with nothing copied.
+    pub(crate) fn member_texts(&self) -> Option<Vec<(String, &RawValue)>> {
+        members(self.as_str())
     }
 
     /// The last member of this name, as most readers of JSON take it.
     pub(crate) fn member(&self, name: &str) -> Option<Self> {
-        self.members()?.into_iter().rfind(|(held, _)| held == name).map(|(_, value)| value)
+        let (_, value) = self.member_texts()?.into_iter().rfind(|(held, _)| held == name)?;
+        Some(Self::compact(value.to_owned()))
     }
 
     pub(crate) fn object<K: Serialize>(members: impl IntoIterator<Item = (K, Self)>) -> Self {
@@ -110,34 +117,8 @@ impl Json {
     /// One spelling for all texts of the same value.
     pub(crate) fn canonical(&self) -> String {
         let mut out = String::with_capacity(self.size());
-        self.write_canonical(&mut out, Self::DEEPEST_INSPECTED);
+        write_canonical(self.as_str(), &mut out, Self::DEEPEST_INSPECTED);
         out
-    }
-
-    fn write_canonical(&self, out: &mut String, levels: usize) {
-        if levels == 0 {
-            out.push_str(self.as_str());
-        } else if let Some(mut members) = self.members() {
-            members.sort_by(|a, b| a.0.cmp(&b.0));
-            out.push('{');
-            for (name, value) in members {
-                out.push_str(Self::of(&name).as_str());
-                value.write_canonical(out, levels - 1);
-                out.push(',');
-            }
-            out.push('}');
-        } else if let Some(items) = self.items() {
-            out.push('[');
-            for item in items {
-                item.write_canonical(out, levels - 1);
-                out.push(',');
-            }
-            out.push(']');
-        } else if let Ok(text) = serde_json::from_str::<String>(self.as_str()) {
-            out.push_str(Self::of(&text).as_str());
-        } else if write_number(self.as_str(), out).is_none() {
-            out.push_str(self.as_str());
-        }
     }
 
     /// Drops the white space from valid JSON, and measures its nesting on the way.
@@ -180,26 +161,19 @@ fn closing_quote(bytes: &[u8], mut at: usize) -> usize {
     }
 }
 
-/// Writes a number as exact digits and a power of ten: going through `f64` would make long ids equal.
-fn write_number(text: &str, out: &mut String) -> Option<()> {
-    let (sign, unsigned) = text.strip_prefix('-').map_or(("", text), |rest| ("-", rest));
-    unsigned.starts_with(|c: char| c.is_ascii_digit()).then_some(())?;
-    let (mantissa, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));
-    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
-    let all_digits = format!("{whole}{fraction}");
-    let digits = all_digits.trim_end_matches('0');
-    let shift = (all_digits.len() - digits.len()) as i64 - fraction.len() as i64;
-    let exponent = exponent.parse::<i64>().ok()?.checked_add(shift)?;
-    match digits.trim_start_matches('0') {
-        "" => write!(out, "0").ok(),
-        digits => write!(out, "{sign}{digits}e{exponent}").ok(),
-    }
+pub(super) fn items<'a, T: Deserialize<'a>>(text: &'a str) -> Option<Vec<T>> {
+    text.starts_with('[').then(|| serde_json::from_str(text).ok())?
 }
 
-struct Members;
+pub(super) fn members<'a, T: Deserialize<'a>>(text: &'a str) -> Option<Vec<(String, T)>> {
+    let mut reader = serde_json::Deserializer::from_str(text);
+    text.starts_with('{').then(|| reader.deserialize_map(Members(PhantomData)).ok())?
+}
 
-impl<'de> de::Visitor<'de> for Members {
-    type Value = Vec<(String, Json)>;
+struct Members<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Members<T> {
+    type Value = Vec<(String, T)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object")

@@ -1,6 +1,7 @@
 //! The vocabulary: envelopes, commands, replies, errors and settings. Nothing here does I/O.
 
 mod artifact;
+mod canonical;
 mod command;
 mod completion;
 mod context;

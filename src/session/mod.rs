@@ -173,7 +173,8 @@ async fn settle(
                 );
             }
             if let Some(delivery) = ending {
-                fail_if_refused(&delivery, error).await;
+                // Boxed, or every call would carry room for it.
+                Box::pin(fail_if_refused(&delivery, error)).await;
             }
             Answered { line: None, ended, begun: None }
         }

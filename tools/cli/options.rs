@@ -130,7 +130,7 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
 #[derive(Args)]
 pub struct ProgramOptions {
     /// Run the program once for each message: the payload is its input, its output is the result,
-    /// and a non-zero status fails
+    /// and a non-zero status fails. Status 75 is an outage, and 65 is not retried
     #[arg(long)]
     pub exec: bool,
     /// The agent's program and its arguments
