@@ -131,8 +131,7 @@ impl Embedded {
     /// take minutes, so it has a thread of its own.
     fn read_directory(self, command: Command) -> PendingReply {
         let head = self.link.send(self.caller.clone(), Command::Events { after: None });
-        let (responder, answer) = crate::engine::Responder::new();
-        tokio::spawn(async move {
+        PendingReply::spawn(async move {
             let read = move |head: Reply| match (command, head) {
                 (Command::Backup { destination }, _) if destination.is_absolute() => {
                     Json::new(&upkeep::backup(&*self.directory, destination)?)
@@ -144,14 +143,9 @@ impl Embedded {
                     "destination: expected an absolute path on the bus's own machine".into(),
                 )),
             };
-            responder.send(match head.await {
-                Ok(head) => tokio::task::spawn_blocking(move || read(head))
-                    .await
-                    .unwrap_or(Err(Error::Closed))
-                    .map(Reply::Result),
-                Err(refusal) => Err(refusal),
-            });
-        });
-        answer
+            let head = head.await?;
+            let read = tokio::task::spawn_blocking(move || read(head)).await;
+            read.unwrap_or(Err(Error::Closed)).map(Reply::Result)
+        })
     }
 }

@@ -36,6 +36,13 @@ impl Responder {
 }
 
 impl PendingReply {
+    /// The answer that a task of its own works out, whether or not anyone waits for it.
+    pub(crate) fn spawn(answer: impl Future<Output = Result<Reply>> + Send + 'static) -> Self {
+        let (responder, pending) = Responder::new();
+        tokio::spawn(async { responder.send(answer.await) });
+        pending
+    }
+
     /// The answer, if it has come.
     pub(crate) fn try_take(&mut self) -> Option<Result<Reply>> {
         self.0.try_recv().ok().map(|(answer, _)| answer)

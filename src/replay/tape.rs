@@ -15,7 +15,7 @@ use super::judge;
 use super::shelf::Case;
 use super::take::{NOT_RECORDED, Outcome, Source, Take};
 use crate::bus::{Bus, Interceptor};
-use crate::engine::{PendingReply, Responder};
+use crate::engine::PendingReply;
 use crate::message::{
     Attachment, Command, ContextRef, Error, Fault, Json, LeaseId, Message, Receipt, Reply, Result,
     Seq, Step, Target,
@@ -79,12 +79,6 @@ enum Wish {
 
 fn not_recorded(why: &str) -> Error {
     Error::Failed(Fault::new(NOT_RECORDED, why))
-}
-
-fn later(answer: impl Future<Output = Result<Reply>> + Send + 'static) -> PendingReply {
-    let (responder, pending) = Responder::new();
-    tokio::spawn(async { responder.send(answer.await) });
-    pending
 }
 
 impl Tape {
@@ -213,7 +207,9 @@ impl Tape {
             })
         }
         .boxed();
-        Ok((&mut answer).now_or_never().map_or_else(|| later(answer), PendingReply::from))
+        Ok((&mut answer)
+            .now_or_never()
+            .map_or_else(|| PendingReply::spawn(answer), PendingReply::from))
     }
 
     /// `None` for a step that is to run, and for a message that wants no answer and has none.
