@@ -1,57 +1,22 @@
 """An embedded, durable message bus for teams of LLM agents, with record and replay."""
 
-from ._agent import Agent
-from ._blocking import BlockingBus, BlockingTask
-from ._bus import Bus
-from ._errors import (
-    Busy,
-    Closed,
-    Conflict,
-    Error,
-    Failed,
-    Failure,
-    Forbidden,
-    Invalid,
-    LeaseLost,
-    NotFound,
-    Parked,
-    Permanent,
-    StorageError,
-    Timeout,
-    Unavailable,
-)
-from ._messages import Answer, Completion, Target, message
-from ._native import estimate_tokens
-from ._task import Task
-from ._team import run, running, serve
+import importlib
 
-__all__ = [
-    "Agent",
-    "Answer",
-    "BlockingBus",
-    "BlockingTask",
-    "Bus",
-    "Busy",
-    "Closed",
-    "Completion",
-    "Conflict",
-    "Error",
-    "Failed",
-    "Failure",
-    "Forbidden",
-    "Invalid",
-    "LeaseLost",
-    "NotFound",
-    "Parked",
-    "Permanent",
-    "StorageError",
-    "Target",
-    "Task",
-    "Timeout",
-    "Unavailable",
-    "estimate_tokens",
-    "message",
-    "run",
-    "running",
-    "serve",
-]
+# Even `typing` takes longer to import than most commands take to run.
+TYPE_CHECKING = False
+
+if TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """Loads the API on first use, so that the command starts without it."""
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("._api", __name__)
+            globals().update({export: getattr(api, export) for export in api.__all__}, __all__=api.__all__)
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list({*__getattr__("__all__"), *globals()})

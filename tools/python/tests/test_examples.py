@@ -124,3 +124,14 @@ tapebus.run(agent)
     start("-m", "tapebus", "work", "--agent", "a", "--", sys.executable, "-c", program)
     assert bus.request("work", timeout=60) == 1
     assert not Path("elsewhere").exists()
+
+
+def test_the_command_starts_without_the_api_and_all_of_that_is_there_on_demand():
+    program = """
+import sys, tapebus.__main__
+assert "asyncio" not in sys.modules
+assert "BlockingBus" in dir(tapebus) and not hasattr(tapebus, "Buss")
+from tapebus import *
+print(Agent.__name__, len(tapebus.__all__) > 20)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "Agent True\n"
