@@ -12,6 +12,9 @@ struct Architecture;
 #[doc = include_str!("../docs/format.md")]
 struct Format;
 
+#[doc = include_str!("../docs/guarantees.md")]
+struct Guarantees;
+
 #[doc = include_str!("../docs/messages.md")]
 struct Messages;
 
@@ -32,6 +35,9 @@ struct RegressionTests;
 
 #[doc = include_str!("../docs/replay.md")]
 struct Replay;
+
+#[doc = include_str!("../docs/rust.md")]
+struct Rust;
 
 #[doc = include_str!("../docs/server.md")]
 struct Server;
