@@ -7,5 +7,5 @@ TAPEBUS_CORPORA, and buses go under TMPDIR.
 
 Each row runs at a usual count and at ten times it, each time on a new bus, and shows the figures of the larger run.
 The last column is the time of one operation there over that in the smaller run: well above 1, the feature grows faster
-than its job, and well below, a fixed cost hides it. `benches/features.rs` does the same for Rust and WebSocket.
+than its job, and well below, a fixed cost hides it. `benches/features` does the same for Rust and WebSocket.
 """

@@ -168,7 +168,8 @@ impl Bus {
         expect_reply!(self.call(write).await, Number)
     }
 
-    /// Closes the bus for every handle, or ends the connection to a server. What agents hold goes back at no attempt's cost.
+    /// Closes the bus for every handle, and what agents hold goes back at no attempt's cost. Against a
+    /// server it ends this connection only: each agent has its own.
     pub async fn close(&self) -> Result<()> {
         self.transport.close().await
     }

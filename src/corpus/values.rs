@@ -76,15 +76,12 @@ impl Values {
             let length = found.unwrap_or(buffered.len());
             text.extend(&buffered[..length]);
             self.advance(length);
-            if text.len() as u64 > self.limit {
-                let limit = self.limit;
-                return Err(Error::Invalid(format!(
-                    "line {start}: the value is past the limit of {limit} bytes"
-                )));
-            } else if found.is_some() {
+            let (limit, is_too_long) = (self.limit, text.len() as u64 > self.limit);
+            if found.is_some() && !is_too_long {
                 return serde_json::from_slice(&text).map_err(|error| invalid(start, &error));
-            } else if text.len() > 4 * checked {
-                // With a bracket missing, it would take in all the rest. No token spans lines.
+            }
+            // With a bracket missing, it would take in all the rest. No token spans lines.
+            if is_too_long || text.len() > 4 * checked {
                 checked = text.len();
                 let lines = &text[..memchr::memrchr(b'\n', &text).map_or(0, |at| at + 1)];
                 if let Err(error) = serde_json::from_slice::<IgnoredAny>(lines)
@@ -92,6 +89,11 @@ impl Values {
                 {
                     return Err(invalid(start, &error));
                 }
+            }
+            if is_too_long {
+                return Err(Error::Invalid(format!(
+                    "line {start}: the value is past the limit of {limit} bytes"
+                )));
             }
         }
     }
@@ -219,9 +221,11 @@ mod tests {
 
     #[test]
     fn a_missing_bracket_is_reported_without_reading_all_the_rest() {
-        let endless = io::Cursor::new("{\"a\":1\n{}\n").chain(io::repeat(b'\n'));
-        let error = Values::new(endless, u64::MAX).next().unwrap().unwrap_err();
-        assert_eq!(error.to_string(), "line 1: not valid JSON: expected `,` or `}`, by line 2");
+        for limit in [20, u64::MAX] {
+            let endless = io::Cursor::new("{\"a\":1\n{}\n").chain(io::repeat(b'\n'));
+            let error = Values::new(endless, limit).next().unwrap().unwrap_err();
+            assert_eq!(error.to_string(), "line 1: not valid JSON: expected `,` or `}`, by line 2");
+        }
     }
 
     #[test]

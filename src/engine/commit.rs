@@ -71,15 +71,14 @@ impl Engine {
         };
         let must_commit = must_commit || self.group_is_full();
         self.finish_writing(must_commit || is_due(self))?;
-        if self.commits.writing.is_none() {
-            let has_events = self.commits.unsealed_since.is_some();
-            if self.outbox.len() > 0 || must_commit || (has_events && is_due(self)) {
-                self.write_group(now, pace)?;
-            } else if is_due(self) {
-                self.mark(now)?;
-            }
+        let has_lingered = self.commits.unsealed_since.is_some() && is_due(self);
+        if !self.commits.is_writing() && (self.outbox.len() > 0 || must_commit || has_lingered) {
+            self.write_group(now, pace)?;
         }
         self.outbox.release(&self.storage);
+        if !self.commits.is_writing() && self.commits.unsealed_since.is_none() && is_due(self) {
+            self.mark(now)?;
+        }
         Ok(())
     }
 
@@ -110,7 +109,9 @@ impl Engine {
         if self.storage.log.unsealed_bytes() > 0 {
             self.note_clock(now);
             self.require_space(now)?;
-            (self.commits.unsealed_since, self.commits.unmarked_since) = (None, Some(now.time));
+            // Not `now`, or a long wait for the last group would use up the patience for this one.
+            let sealed = self.now().time;
+            (self.commits.unsealed_since, self.commits.unmarked_since) = (None, Some(sealed));
             if pace == Pace::Busy {
                 let group = self.storage.log.seal();
                 self.commits.writing = Some(self.storage.crew.run(Lane::Log, || group.write()));

@@ -139,34 +139,41 @@ impl Serving {
                 queue.take(&mut inputs, expected, sleep.into_iter().chain(gathering).min());
                 pacing.note(expected, inputs.len());
             }
-            let mut places = 0;
-            let calls = std::iter::from_fn(|| match inputs.pop_front()? {
-                Input::Call(call) => {
+            let (mut calls, mut places) = (0, 0);
+            loop {
+                let run = std::iter::from_fn(|| next_call(&mut inputs));
+                engine.submit(run.take(CALLS_PER_TURN - calls).inspect(|call| {
+                    calls += 1;
                     places += usize::from(call.responder.is_some());
-                    Some(call)
+                }));
+                match inputs.pop_front() {
+                    Some(Input::Attach(session, mailbox)) => engine.attach(session, mailbox),
+                    Some(Input::Close(report)) => {
+                        let closed = engine.close();
+                        report.map(|report| report.send(closed));
+                        return;
+                    }
+                    Some(call) => inputs.push_front(call),
+                    None => break,
                 }
-                other => {
-                    inputs.push_front(other);
-                    None
+                if calls == CALLS_PER_TURN || engine.group_is_full() {
+                    break;
                 }
-            });
-            engine.submit(calls.take(CALLS_PER_TURN));
-            room.add_permits(places);
-
-            match inputs.pop_front() {
-                Some(Input::Attach(session, mailbox)) => engine.attach(session, mailbox),
-                Some(Input::Close(report)) => {
-                    let closed = engine.close();
-                    report.map(|report| report.send(closed));
-                    return;
-                }
-                Some(call) => inputs.push_front(call),
-                None => {}
             }
+            room.add_permits(places);
             urgent.take(&mut urgent_calls, 0, None);
             urgent_calls.drain(..).for_each(|call| engine.submit([call].into_iter()));
         }
     }
+}
+
+/// Takes the first input, if it is a call.
+fn next_call(inputs: &mut VecDeque<Input>) -> Option<Call> {
+    match inputs.pop_front()? {
+        Input::Call(call) => return Some(call),
+        other => inputs.push_front(other),
+    }
+    None
 }
 
 impl Drop for Serving {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Script;
-use crate::engine::{Lane, Pace, PendingReply};
-use crate::message::{Caller, Command, Error, Json, Message};
+use crate::engine::{Crew, Lane, Pace, PendingReply};
+use crate::message::{Caller, Command, Error, Json, Message, Reply};
 use crate::sim::Mishap;
 
 fn busy() -> Script {
@@ -69,4 +69,34 @@ fn the_engine_waits_for_a_slow_group_so_that_no_lease_runs_out_meanwhile() {
     script.rig.clock.pass(sleep);
     script.rig.turn();
     assert!(answer.try_take().is_some());
+}
+
+#[test]
+fn each_group_on_a_slow_disk_gets_as_long_to_fill() {
+    let mut script = busy();
+    let clock = script.rig.clock.clone();
+    script.rig.crew.start(Lane::Log, Box::new(move || clock.pass(Duration::from_millis(100))));
+    publish(&mut script, "first");
+    publish(&mut script, "second");
+    let patience = script.rig.turn().unwrap();
+    script.rig.clock.pass(patience);
+    assert_eq!(script.rig.turn(), Some(patience));
+}
+
+#[test]
+fn calls_that_write_nothing_do_not_put_off_the_marker() {
+    let mut script = busy();
+    script.rig.pace = Pace::Quiet;
+    publish(&mut script, "m");
+    let head = |script: &mut Script| {
+        let mut answer =
+            script.rig.submit(&Caller::admin().into(), Command::Events { after: None });
+        script.rig.turn();
+        let Some(Ok(Reply::Happenings(head))) = answer.try_take() else { panic!("no answer") };
+        head.cursor
+    };
+    let before = head(&mut script);
+    script.rig.clock.pass(script.rig.settings.marker_delay);
+    head(&mut script);
+    assert!(head(&mut script) > before);
 }

@@ -6,7 +6,7 @@ import importlib
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
-    from ._api import *  # noqa: F403
+    from ._api import *
 else:
 
     def __getattr__(name: str) -> object:

@@ -65,7 +65,7 @@ class Bus:
         return self.__aenter__().__await__()
 
     async def close(self) -> None:
-        """What agents still hold goes back at no attempt's cost."""
+        """What agents still hold goes back at no attempt's cost. Against a server, they run on until stopped."""
         if self in _open:
             await self._waiter.settle(self._native.close)
             _open.discard(self)
