@@ -92,6 +92,7 @@ fn calls_that_write_nothing_do_not_put_off_the_marker() {
         let mut answer =
             script.rig.submit(&Caller::admin().into(), Command::Events { after: None });
         script.rig.turn();
+        while script.rig.crew.run_one(Lane::Reads) {}
         let Some(Ok(Reply::Happenings(head))) = answer.try_take() else { panic!("no answer") };
         head.cursor
     };
