@@ -1,6 +1,6 @@
 """Durable tasks a second from Python, beside honker and redis-py.
 
-    pip install . honker 'redis[hiredis]' && python benches/python.py
+    pip install . honker 'redis[hiredis]' && python benches/python.py [CALLERS...]
 
 It needs `redis-server` on the PATH. Each peer runs twice: a call at a time, as its documentation shows, and with all
 the callers that are waiting sharing one transaction or pipeline. The better counts.
