@@ -1,4 +1,5 @@
 use std::collections::VecDeque;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
@@ -44,8 +45,11 @@ enum Input {
     /// One that has a responder took a place in the queue.
     Call(Call),
     Attach(SessionId, Mailbox),
-    Close(Option<oneshot::Sender<Result<()>>>),
+    Close(Closer),
 }
+
+/// Whoever wants to know how closing went.
+type Closer = Option<oneshot::Sender<Result<()>>>;
 
 impl Link {
     pub async fn open(disk: Arc<dyn Disk>, settings: Arc<Settings>) -> Result<Self> {
@@ -139,30 +143,39 @@ impl Serving {
                 queue.take(&mut inputs, expected, sleep.into_iter().chain(gathering).min());
                 pacing.note(expected, inputs.len());
             }
-            let (mut calls, mut places) = (0, 0);
-            loop {
-                let run = std::iter::from_fn(|| next_call(&mut inputs));
-                engine.submit(run.take(CALLS_PER_TURN - calls).inspect(|call| {
-                    calls += 1;
-                    places += usize::from(call.responder.is_some());
-                }));
-                match inputs.pop_front() {
-                    Some(Input::Attach(session, mailbox)) => engine.attach(session, mailbox),
-                    Some(Input::Close(report)) => {
-                        let closed = engine.close();
-                        report.map(|report| report.send(closed));
-                        return;
-                    }
-                    Some(call) => inputs.push_front(call),
-                    None => break,
-                }
-                if calls == CALLS_PER_TURN || engine.group_is_full() {
-                    break;
-                }
+            if let ControlFlow::Break(report) = submit_some(&mut engine, &mut inputs, room) {
+                let closed = engine.close();
+                report.map(|report| report.send(closed));
+                return;
             }
-            room.add_permits(places);
             urgent.take(&mut urgent_calls, 0, None);
             urgent_calls.drain(..).for_each(|call| engine.submit([call].into_iter()));
+        }
+    }
+}
+
+/// Gives the engine one turn's inputs, and frees their places. Breaks off at an order to close.
+fn submit_some(
+    engine: &mut Engine,
+    inputs: &mut VecDeque<Input>,
+    room: &Semaphore,
+) -> ControlFlow<Closer> {
+    let (mut calls, mut places) = (0, 0);
+    loop {
+        let run = std::iter::from_fn(|| next_call(inputs));
+        engine.submit(run.take(CALLS_PER_TURN - calls).inspect(|call| {
+            calls += 1;
+            places += usize::from(call.responder.is_some());
+        }));
+        match inputs.pop_front() {
+            Some(Input::Attach(session, mailbox)) => engine.attach(session, mailbox),
+            Some(Input::Close(report)) => return ControlFlow::Break(report),
+            Some(call) => inputs.push_front(call),
+            None => {}
+        }
+        if inputs.is_empty() || calls == CALLS_PER_TURN || engine.group_is_full() {
+            room.add_permits(places);
+            return ControlFlow::Continue(());
         }
     }
 }
